@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint
 
 from shardplan.compat import Var
 from shardplan.cost.total import CostBreakdown
@@ -27,6 +27,7 @@ from shardplan.rewrite.recompute import Layer, Residuals
 from shardplan.rewrite.recompute.inlining import variables
 from shardplan.rewrite.recompute.layers import equal_layers, may_offload
 from shardplan.search.residual_prices import Price, residual_prices
+from shardplan.solver import highs
 
 _WORTH_ALL_MEMORY = 0.02
 """The share of the step that filling the whole device must gain."""
@@ -164,16 +165,16 @@ class _Program:
         signs, *places = zip(*self._entries)
         needs = sparse.coo_array((signs, places), shape=(len(self._least), len(costs)))
         unit = max(1, on_device.max())  # the solver's tolerances are for numbers near one
-        result = milp(
+        solution = highs.solve(
             1e3 * costs,
-            integrality=np.ones(len(costs)),
+            is_integer=np.ones(len(costs)),
             bounds=Bounds(0, 1),
             constraints=[
                 LinearConstraint(needs.tocsr(), lb=self._least),
                 LinearConstraint([on_device / unit, on_host / unit], ub=[room / unit, host / unit]),
             ],
-            options={"node_limit": _MAX_BRANCH_NODES, "mip_rel_gap": 1e-3, "presolve": False},
+            branch_nodes=_MAX_BRANCH_NODES,
         )
-        if result.x is None:
+        if solution is None:
             return None
-        return {key for key, column in self._columns.items() if result.x[column] > 0.5}
+        return {key for key, column in self._columns.items() if solution[column] > 0.5}

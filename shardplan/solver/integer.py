@@ -18,8 +18,9 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint
 
+from shardplan.solver import highs
 from shardplan.solver.mrf import Labels, unrestricted
 from shardplan.solver.table import CostTable
 
@@ -53,19 +54,19 @@ def recombine(
         for (u, v), table in costs.pairwise.items():
             line[unknowns.of_pair[u, v]] += table[kept[u]][:, kept[v]].ravel()
 
-    result = milp(
+    solution = highs.solve(
         np.r_[np.zeros(unknowns.width), 1, EXCESS_PENALTY],
-        integrality=np.arange(unknowns.width + 2) < len(unary),
+        is_integer=np.arange(unknowns.width + 2) < len(unary),
         bounds=Bounds(0, np.r_[np.ones(unknowns.width), np.inf, np.inf]),
         constraints=[
             unknowns.equalities(),
             LinearConstraint(sparse.csr_array(inequalities), ub=upper),
         ],
-        options={"node_limit": _MAX_BRANCH_NODES, "mip_rel_gap": 1e-3, "presolve": False},
+        branch_nodes=_MAX_BRANCH_NODES,
     )
-    if result.x is None:
+    if solution is None:
         return None
-    return unrestricted([result.x[x].argmax() for x in unknowns.of_node], kept)
+    return unrestricted([solution[x].argmax() for x in unknowns.of_node], kept)
 
 
 def _kept_labels(sizes: np.ndarray, pairs: list[_Pair], known: list[Labels]) -> list[np.ndarray]:
