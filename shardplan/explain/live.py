@@ -94,7 +94,7 @@ class LiveRecord(schema.Record):
             return self._saved.search if self._saved and is_as_saved else None
         others = [schema.RunnerUp(tuple(mesh.items()), cost) for mesh, cost in found.runners_up]
         variants = variants_of(self._solution)
-        return schema.Search(float(found.bound), float(found.gap), tuple(others), variants)
+        return schema.Search(float(found.lower_bound), float(found.gap), tuple(others), variants)
 
     @cached_property
     def changes(self) -> tuple[schema.Rewrite, ...]:

@@ -80,19 +80,30 @@ class Column:
         return round(max([1, *self.loads]) - 1, 9), self.times.max()
 
 
+@dataclass(eq=False)
+class _Pricing:
+    """What one pricing problem proved: no labelling has L plus its tie-break below ``least``."""
+
+    least: float
+    prices: np.ndarray
+    tie_break: float
+    """Seconds for each byte touched."""
+    bytes_touched: float
+    """By the labelling that it found."""
+
+
 class ColumnGeneration(Generic[AnyModel]):
     """Keeps its columns while rows are added and dropped.
 
     Attributes:
         rows: The memory constraints. Each gives bytes, which must not exceed ``budget``.
-        bound: The best Lagrangian bound so far, in seconds.
     """
 
     def __init__(self, model: AnyModel, budget: float, tick: Callable[[], None]) -> None:
         self.model, self.budget, self.tick = model, budget, tick
         self.rows: list[CostTable] = []
         self.columns: list[Column] = []
-        self.bound = 0.0
+        self._pricings: list[_Pricing] = []
         self._coefficients = model.coefficients
         serial = weighted_sum([(1, model.compute), (1, model.communication)])
         self._min_seconds, self._max_seconds = serial.lower_bound(), serial.upper_bound()
@@ -100,7 +111,25 @@ class ColumnGeneration(Generic[AnyModel]):
         weights = np.zeros(len(self._coefficients))
         weights[[0, -1]] = [0.99, 0.01] if model.cost_model.overlap.share > 0.99 else [1.0, 0.0]
         self._solve_pricing(weights, prices=np.zeros(0))
-        self._unconstrained_bound = self.bound
+
+    @property
+    def bound(self) -> float:
+        """The best Lagrangian bound so far, in seconds. If nothing fits, it grows without limit."""
+        return self._bound(np.ones(len(self.rows)), 0)
+
+    def bound_for(self, labels: Labels) -> float:
+        """The bound under rows that are widened, where they must be, to admit ``labels``."""
+        loads = np.array([row.at(labels) / self.budget for row in self.rows])
+        return self._bound(np.maximum(1, loads), self.model.bytes_touched.at(labels))
+
+    def _bound(self, loads: np.ndarray, bytes_touched: float) -> float:
+        bounds = (
+            each.least
+            - each.tie_break * max(each.bytes_touched, bytes_touched)
+            - each.prices @ (loads[: len(each.prices)] - 1)
+            for each in self._pricings
+        )
+        return float(max(0.0, *bounds))
 
     def add_row(self, row: CostTable) -> None:
         self.rows.append(row)
@@ -109,7 +138,7 @@ class ColumnGeneration(Generic[AnyModel]):
 
     def reset(self, budget: float, rows: list[CostTable]) -> None:
         """Replace the constraints, and drop the bound that relied on the old ones."""
-        self.budget, self.rows, self.bound = budget, [], self._unconstrained_bound
+        self.budget, self.rows, self._pricings = budget, [], self._pricings[:1]
         for column in self.columns:
             column.loads.clear()
         for row in rows:
@@ -197,6 +226,6 @@ class ColumnGeneration(Generic[AnyModel]):
         start = min((column.labels for column in self.columns), key=mrf.cost, default=None)
         labels, mrf_bound = minimise(mrf, start)
         column = self._add_column(labels)
-        bound = mrf_bound - tie_break * model.bytes_touched.at(labels) - prices.sum()
-        self.bound = max(self.bound, bound)
+        touched = model.bytes_touched.at(labels)
+        self._pricings.append(_Pricing(mrf_bound - prices.sum(), prices, tie_break, touched))
         return float(weights @ column.times + prices @ column.loads - prices.sum())

@@ -50,7 +50,10 @@ class SearchResult:
     """The limit less the margin that could be kept."""
     breakdown: CostBreakdown
     bound: float
-    """In seconds. It holds for the search's models: their labels, ties and memory rows."""
+    """In seconds. It holds for the search's models: their labels, ties and memory rows.
+
+    Rows that the answer exceeds are first widened to admit it.
+    """
     replicated_seconds: float
     """Of every variable's first label. With no pins, that is what propagation gives."""
     unlimited_bound: float | None = None
@@ -66,9 +69,14 @@ class SearchResult:
         return self.breakdown.memory.peak <= self.limit
 
     @property
+    def lower_bound(self) -> float:
+        """The bound over the models and this schedule, which may be one that they do not have."""
+        return min(self.bound, self.breakdown.cost.seconds)
+
+    @property
     def gap(self) -> float:
         seconds = self.breakdown.cost.seconds
-        return 1 - self.bound / seconds if seconds else 0.0
+        return 1 - self.lower_bound / seconds if seconds else 0.0
 
     @property
     def rank(self) -> Rank:
@@ -125,12 +133,11 @@ def _solved(
         generation.reset((peak + limit) / 2, generation.rows)
         answers = best, within_budget(problem, generation)
         best = min(answers, key=lambda answer: rank(answer.breakdown, generation.budget))
-    breakdown = preferred(problem, generation, best).breakdown
+    labels, breakdown = preferred(problem, generation, best)
+    bound = generation.bound_for(labels)
     first_labels = [0] * (len(model.starts) - 1)
     replicated = model.step_seconds(first_labels)
-    found = SearchResult(
-        problem, limit, margin, generation.budget, breakdown, generation.bound, replicated
-    )
+    found = SearchResult(problem, limit, margin, generation.budget, breakdown, bound, replicated)
     return replace(found, unlimited_bound=first_bound if generation.rows else None)
 
 
@@ -157,11 +164,12 @@ def refined(found: SearchResult, tick: Tick, barred: Barred) -> SearchResult:
             if generation.bound * (1 + _WORTH_A_SUB_AXIS) >= found.breakdown.cost.seconds:
                 break
             fastest = within_budget(problem, generation, _REFINING_ROUNDS)
-            breakdown = preferred(problem, generation, fastest).breakdown
+            labels, breakdown = preferred(problem, generation, fastest)
             peak, seconds = rank(breakdown, found.budget)
             if (peak, seconds * (1 + _WORTH_A_SUB_AXIS)) >= found.rank:
                 break
-            found = replace(found, breakdown=breakdown, bound=min(start.bound, generation.bound))
+            bound = min(start.bound, generation.bound_for(labels))
+            found = replace(found, breakdown=breakdown, bound=bound)
         if found is not start:
             break
     return found
