@@ -24,6 +24,7 @@ from shardplan.explain.live import LiveRecord
 from shardplan.log import LOGGER
 from shardplan.plan import Plan
 from shardplan.record.recorded import RecordedPlan
+from shardplan.record.writing import write_text
 from shardplan.report import points
 from shardplan.report.points import Outcome
 from shardplan.trace.source import is_users
@@ -90,14 +91,7 @@ class Sweep:
         """The rows as CSV, in seconds and bytes. With a ``path`` it is also written there."""
         text = points.to_csv(self._outcomes)
         if path is not None:
-            try:
-                with open(os.fspath(path), "w", encoding="utf-8", newline="") as file:
-                    file.write(text)
-            except (OSError, TypeError) as error:
-                raise ShardplanError(
-                    f"Cannot write the sweep to {path!r}: {error}. Give the path of a file in a "
-                    "folder that exists and can be written."
-                ) from error
+            write_text(path, text, "the sweep")
         return text
 
     def to_html(self) -> str:

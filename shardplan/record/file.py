@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import itertools
 import json
 import math
 import os
-import uuid
-from collections.abc import Mapping
-from pathlib import Path
+import reprlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -19,68 +17,66 @@ import msgspec
 from shardplan.cost.problem import collector_paused
 from shardplan.errors import ShardplanError
 from shardplan.hardware.description import Hardware
+from shardplan.record import bounded_json
+from shardplan.record.bounded_json import AGAIN
 from shardplan.record.consistency import check
 from shardplan.record.schema import Record
-from shardplan.units import format_bytes
+from shardplan.record.writing import AnyPath, write_text
 
 FORMAT = "shardplan"
 VERSION = 2
 """Version 1 lacks some fields, whose defaults are what it meant."""
-MOST_BYTES = 256 * 2**20
-MOST_DEPTH = 32
-_AGAIN = "Copy it again, or make the plan again with .plan(...).save(path)."
-
-AnyPath = str | os.PathLike[str]
 
 
 @collector_paused()
 def write(record: Record, path: AnyPath) -> None:
-    """Readers see the old file or the whole new one, also when several processes write at once."""
     body = _encoded(_decoded(_encoded(record)))  # what cannot be read back is never written
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), **body}
-    target = Path(os.path.realpath(_named(path)))
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("x", encoding="ascii", newline="\n") as file:
-            file.write(_lines(document) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    except OSError as error:
-        raise ShardplanError(
-            f"Cannot write the plan to {path}: {error.strerror}. Give the path of a file in a "
-            "folder that exists and can be written."
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+    text = _lines(document) + "\n"
+    bounded_json.check_size(text, path)
+    write_text(_named(path), text, "the plan")
 
 
 @collector_paused()
 def read(path: AnyPath) -> Record:
-    document = _parse(_named(path))
+    text = bounded_json.read(_named(path))
+    _check_envelope(bounded_json.with_floats(text, path), path)
+    with _damage_named(path):
+        return _decoded(_body(json.loads(text)))
+
+
+def _check_envelope(document: Any, path: AnyPath) -> None:
+    """Check the format, the version and the checksum, of a document whose numbers are floats."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ShardplanError(
             f'{path} is not a saved plan: it has no "format": "{FORMAT}". Give a file that '
             "plan.save wrote."
         )
     version = document.get("version")
-    if isinstance(version, int | float) and version > VERSION:
+    if isinstance(version, float) and version > VERSION:
         raise ShardplanError(
-            f"{path} has format version {version}, which is newer than the version {VERSION} that "
-            "this shardplan reads. Upgrade shardplan, or make the plan again with this one."
+            f"{path} has format version {version:g}, which is newer than the version {VERSION} "
+            "that this shardplan reads. Upgrade shardplan, or make the plan again with this one."
         )
-    body = {k: v for k, v in document.items() if k not in ("format", "version", "checksum")}
-    try:
+    with _damage_named(path):
         if version not in (1, VERSION):
-            raise ValueError(f"its format version is {version!r}")
-        if document.get("checksum") != _checksum(body):
+            raise ValueError(f"its format version is {reprlib.repr(version)}")
+        if document.get("checksum") != _digest(_body(document)):
             raise ValueError(
                 "its contents do not match its checksum, so it was edited or corrupted"
             )
-        return _decoded(body)
+
+
+def _body(document: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in document.items() if k not in ("format", "version", "checksum")}
+
+
+@contextlib.contextmanager
+def _damage_named(path: AnyPath) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, LookupError, OverflowError, msgspec.ValidationError) as error:
-        raise ShardplanError(f"{path} is damaged: {str(error).rstrip('.')}. {_AGAIN}") from None
+        raise ShardplanError(f"{path} is damaged: {str(error).rstrip('.')}. {AGAIN}") from None
 
 
 def _encoded(record: Record) -> dict[str, Any]:
@@ -101,53 +97,12 @@ def _named(path: Any) -> str:
     return os.fspath(path)
 
 
-def _parse(path: str) -> Any:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise ShardplanError(
-            f"Cannot read the plan {path}: {error.strerror}. Give a file that plan.save wrote."
-        ) from error
-    if len(data) > MOST_BYTES:
-        raise ShardplanError(
-            f"{path} is too large for a plan: it has more than {format_bytes(MOST_BYTES)}. Give a "
-            "file that plan.save wrote."
-        )
-    try:
-        document = json.loads(data)  # it also finds the encoding, and skips a byte order mark
-    except RecursionError:
-        raise _too_deep(path) from None
-    except json.JSONDecodeError as error:
-        text = error.doc.strip()
-        cut_short = text[:1] in "{" and text.count("{") > text.count("}")
-        cause = f"is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
-        if cut_short or not text:
-            cause = f"is truncated: it ends after {len(data):,} bytes, before its JSON does"
-        raise ShardplanError(f"{path} {cause}. {_AGAIN}") from None
-    except ValueError as error:
-        raise ShardplanError(f"{path} is not JSON text: {error}. {_AGAIN}") from None
-    level = [document]
-    for _ in range(MOST_DEPTH):
-        inside = (
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        )
-        level = list(itertools.chain.from_iterable(inside))
-    if level:
-        raise _too_deep(path)
-    return document
-
-
-def _too_deep(path: AnyPath) -> ShardplanError:
-    return ShardplanError(
-        f"{path} is nested too deeply to be a plan: more than {MOST_DEPTH} levels. Give a file "
-        "that plan.save wrote."
-    )
-
-
 def _checksum(body: Any) -> str:
     """Of the contents, whatever their spacing, the order of keys, or the spelling of numbers."""
-    as_floats = json.loads(json.dumps(body), parse_int=float)
+    return _digest(json.loads(json.dumps(body), parse_int=float))
+
+
+def _digest(as_floats: Any) -> str:
     return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()
 
 

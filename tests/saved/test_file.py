@@ -4,6 +4,7 @@ import math
 import os
 import re
 import threading
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.record import file
+from shardplan.record import bounded_json, file
 from tests.helpers import make_mesh, shaped
 from tests.report.programs import planned
 
@@ -150,10 +151,37 @@ def test_a_bad_file_is_refused_with_its_cause(path, edit, cause):
     assert re.search(cause, refusal(path))
 
 
+@pytest.mark.parametrize("junk", ["[],", "0,", '"k":', "{", "\n", " ", "1", "😀"])
+def test_junk_is_refused_before_most_of_it_is_read(path, junk, monkeypatch):
+    monkeypatch.setattr(bounded_json, "MOST_SEPARATORS", 10_000)
+    monkeypatch.setattr(bounded_json, "MOST_CONTENT", 100_000)
+    monkeypatch.setattr(bounded_json, "_PIECE", 10_000)
+    path.write_bytes(b'{"format": "shardplan", "listing": [' + junk.encode() * 4_000_000)
+    tracemalloc.start()
+    try:
+        assert "too large" in refusal(path)
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_indentation_is_not_held_against_a_plan(plan, path, monkeypatch):
+    monkeypatch.setattr(bounded_json, "MOST_CONTENT", 2 * path.stat().st_size)
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=16))
+    assert path.stat().st_size > bounded_json.MOST_CONTENT
+    assert sp.load(path).cost == plan.cost
+
+
+def test_a_plan_that_could_not_be_read_is_not_saved(plan, path, monkeypatch):
+    monkeypatch.setattr(bounded_json, "MOST_SEPARATORS", 100)
+    with pytest.raises(sp.ShardplanError, match="too large to save"):
+        plan.save(path)
+
+
 def test_binary_oversized_and_missing_files_are_refused(path, monkeypatch):
     assert "No such file" in refusal(path.with_name("absent.json"))
     assert "directory" in refusal(path.parent)
-    monkeypatch.setattr(file, "MOST_BYTES", 1000)
+    monkeypatch.setattr(bounded_json, "MOST_BYTES", 1000)
     assert "too large" in refusal(path)
     path.write_bytes(b"\x80\x04pickle")
     assert "not JSON text" in refusal(path)
