@@ -42,5 +42,8 @@ def _written(
     groups = signature.params.get("axis_index_groups")
     devices = len(groups[0]) if groups else count(axes)
     sent = zip(signature.operands[: len(signature.results)], operands)
-    sizes = [tensor.local_bytes(tiling) for tensor, tiling in sent if devices > 1]
-    return tuple(Transfer(kind, axes, wire_bytes(kind, devices, size)) for size in sizes)
+    return tuple(
+        Transfer(kind, axes, wire_bytes(kind, devices, tensor.local_bytes(tiling)), tensor.dtype)
+        for tensor, tiling in sent
+        if devices > 1
+    )

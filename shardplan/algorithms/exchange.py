@@ -56,10 +56,10 @@ class Exchange:
     def is_practical(self) -> bool:
         return len(_rounds(self)[1]) <= MOST_ROUNDS
 
-    def transfers(self, axes: Axes, shape: Shape, dim: int, itemsize: int) -> list[Transfer]:
-        row = math.prod(shape[:dim] + shape[dim + 1 :]) * itemsize
+    def transfers(self, axes: Axes, shape: Shape, dim: int, dtype: Any) -> list[Transfer]:
+        row = math.prod(shape[:dim] + shape[dim + 1 :]) * dtype.itemsize
         lengths = [max(piece.length for piece in round_) for round_ in _rounds(self)[1]]
-        return [Transfer.of(PERMUTE, axes, row * length) for length in lengths]
+        return [Transfer.of(PERMUTE, axes, row * length, dtype) for length in lengths]
 
     def run(self, shard: Shard, axes: Axes, x: Any, dim: int, fill: Any) -> Any:
         """The wanted range of ``x``. ``fill``, a scalar or an array, shows where it has no data."""
@@ -128,10 +128,10 @@ class Chain:
     def is_practical(self) -> bool:
         return all(exchange.is_practical for exchange in self.exchanges.values())
 
-    def transfers(self, shape: Shape, itemsize: int) -> list[Transfer]:
+    def transfers(self, shape: Shape, dtype: Any) -> list[Transfer]:
         transfers = []
         for dim, exchange in self.exchanges.items():
-            transfers += exchange.transfers(self.tiling[dim], shape, dim, itemsize)
+            transfers += exchange.transfers(self.tiling[dim], shape, dim, dtype)
             shape = resized(shape, dim, exchange.width)
         return transfers
 

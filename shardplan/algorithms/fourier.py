@@ -164,7 +164,7 @@ def _as_half_as_long(strategy: Strategy, axes: Axes, n: int) -> Strategy:
     own = Exchange(shards, held, 0, wanted, wanted, 0, end, wraps=is_forward)
     mirrored = replace(own, first=n + 1 - wanted, step=-wanted)
     *batch, _ = strategy.local(0)
-    last, itemsize = len(batch), max(tensor.itemsize for tensor in strategy.signature.tensors)
+    last, widest = len(batch), max(strategy.signature.tensors, key=lambda tensor: tensor.itemsize)
 
     def untangled(shard: Shard, x: Any) -> Any:
         near = own.run(shard, axes, x, last, 0)
@@ -186,9 +186,9 @@ def _as_half_as_long(strategy: Strategy, axes: Axes, n: int) -> Strategy:
         z = _cooley_tukey(shard, untangled(shard, x), "IFFT", axes)
         return [jnp.stack([z.real, z.imag], -1).reshape(*batch, 2 * half)]
 
-    transfers = [Transfer.of(ALL_TO_ALL, axes, math.prod(batch) * half * itemsize)] * 3
+    transfers = [Transfer.of(ALL_TO_ALL, axes, math.prod(batch) * half * widest.itemsize)] * 3
     for exchange in (own, mirrored):
-        transfers += exchange.transfers(axes, (*batch, held), last, itemsize)
+        transfers += exchange.transfers(axes, (*batch, held), last, widest.dtype)
     run = forward if is_forward else inverse
     return replace(strategy, extra_passes=8).manually(run, transfers, _PURPOSE)
 

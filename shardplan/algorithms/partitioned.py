@@ -29,7 +29,7 @@ def custom_partitioning(strategy: Strategy) -> Strategy | None:
         transfers = _written_in(code, signature)
         if not is_cut:  # it may shard its results all the same
             transfers += [
-                Transfer.of(ALL_GATHER, flat(tiling), tensor.local_bytes(tiling))
+                Transfer.of(ALL_GATHER, flat(tiling), tensor.local_bytes(tiling), tensor.dtype)
                 for tensor, tiling in zip(signature.results, wanted[inputs:])
                 if any(tiling)
             ]

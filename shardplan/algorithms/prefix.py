@@ -45,4 +45,5 @@ def prefix(strategy: Strategy) -> Strategy | None:
     row = math.prod(resized(strategy.local(0), dim, 1)) * source.itemsize
     # Two stages would share a tie out differently, and multiply an unused total by a zero.
     strategy = replace(strategy, differentiable=signature.name == "cumsum")
-    return strategy.manually(run, [Transfer.of(ALL_GATHER, axes, row)], "each shard's total")
+    transfer = Transfer.of(ALL_GATHER, axes, row, source.dtype)
+    return strategy.manually(run, [transfer], "each shard's total")

@@ -34,8 +34,8 @@ def _two_stage(
         )
 
     elements = math.prod(resized(strategy.local(0), dim, nominees))
-    itemsizes = source.itemsize, strategy.signature.results[-1].itemsize
-    transfers = [Transfer.of(ALL_GATHER, axes, elements * itemsize) for itemsize in itemsizes]
+    sent = source, strategy.signature.results[-1]
+    transfers = [Transfer.of(ALL_GATHER, axes, elements * t.itemsize, t.dtype) for t in sent]
     return strategy.manually(run, transfers, "each shard's best candidates")
 
 

@@ -89,5 +89,5 @@ def bitwise(strategy: Strategy) -> Strategy | None:
         (own,) = strategy.bind(_masked(strategy, shard, x, identity))
         return strategy.bind(shard.gather(own[None], axes, 0), axes=(0,))
 
-    transfer = Transfer.of(ALL_GATHER, axes, result.local_bytes(strategy.results[0]))
+    transfer = Transfer.of(ALL_GATHER, axes, result.local_bytes(strategy.results[0]), result.dtype)
     return replace(strategy, partials=((),)).manually(run, [transfer], _PURPOSE)

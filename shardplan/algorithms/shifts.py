@@ -93,7 +93,7 @@ def take_ranges(strategy: Strategy) -> Strategy | None:
     transfers = [
         transfer
         for chain, (starts, stops) in zip(chains, boxes)
-        for transfer in chain.transfers(tuple(np.subtract(stops, starts).tolist()), source.itemsize)
+        for transfer in chain.transfers(tuple(np.subtract(stops, starts).tolist()), source.dtype)
     ]
     strategy = replace(strategy, results=tuple(results), partials=tuple(partials))
     return strategy.manually(run, transfers, _PURPOSE)
@@ -124,7 +124,7 @@ def pad(strategy: Strategy) -> Strategy | None:
         return [lax.pad(chain.run(shard, lax.pad(x, fill, early), fill), fill, late)]
 
     shape = tuple(size * (gap + 1) for size, (_, _, gap) in zip(strategy.local(0), early))
-    return strategy.manually(run, chain.transfers(shape, source.itemsize), _PURPOSE)
+    return strategy.manually(run, chain.transfers(shape, source.dtype), _PURPOSE)
 
 
 @algorithm("concatenate")
@@ -140,7 +140,7 @@ def concatenate(strategy: Strategy) -> Strategy | None:
             exchange = replace(exchange, held=None)
         exchanges.append(exchange)
         operands.append(tiling if exchange.held else _without(tiling, [dim]))
-        transfers += exchange.transfers(axes, strategy.local(index), dim, tensor.itemsize)
+        transfers += exchange.transfers(axes, strategy.local(index), dim, tensor.dtype)
         offset += tensor.shape[dim]
 
     def run(shard: Shard, *parts: Any) -> list[Any]:
@@ -165,7 +165,7 @@ def rotate(strategy: Strategy) -> Strategy | None:
         return None
     return strategy.manually(
         lambda shard, x: [chain.run(shard, x, 0)],
-        chain.transfers(strategy.local(0), source.itemsize),
+        chain.transfers(strategy.local(0), source.dtype),
         "elements wrap around to the next shards",
     )
 
@@ -184,6 +184,6 @@ def reverse(strategy: Strategy) -> Strategy | None:
     chain = Chain(strategy.operands[0], exchanges)
     return strategy.manually(
         lambda shard, x: strategy.bind(chain.run(shard, x, 0)),
-        chain.transfers(pieces, source.itemsize),
+        chain.transfers(pieces, source.dtype),
         "the shards change places",
     )

@@ -97,4 +97,4 @@ def write_box(strategy: Strategy) -> Strategy | None:
         assignment=tuple(() if f in twice else axes for f, axes in enumerate(assignment)),
         operands=(tiling, *strategy.operands[1:]),
         results=(tiling,),
-    ).manually(run, chain.transfers(spread, array.itemsize), "elements change shard")
+    ).manually(run, chain.transfers(spread, array.dtype), "elements change shard")

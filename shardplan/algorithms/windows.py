@@ -70,7 +70,7 @@ def convolution(strategy: Strategy) -> Strategy | None:
     if not exchanges and len(changed) == 1:
         return strategy
     chain = Chain(strategy.operands[0], exchanges)
-    transfers = chain.transfers(strategy.local(0), image.itemsize)
+    transfers = chain.transfers(strategy.local(0), image.dtype)
 
     def run(shard: Shard, x: Any, kernel: Any) -> list[Any]:
         return [_convolve_unpadded(strategy, shard, chain.run(shard, x, 0), kernel, changed)]
@@ -174,9 +174,7 @@ def pool(strategy: Strategy) -> Strategy | None:
         extended = [chain.run(shard, x, fill) for x, fill in zip(operands, fills)]
         return strategy.bind(*extended, *initial, padding=tuple(padding))
 
-    transfers = [
-        t for tensor in arrays for t in chain.transfers(strategy.local(0), tensor.itemsize)
-    ]
+    transfers = [t for tensor in arrays for t in chain.transfers(strategy.local(0), tensor.dtype)]
     return strategy.manually(run, transfers, _PURPOSE)
 
 
@@ -209,7 +207,7 @@ def unpool(strategy: Strategy) -> Strategy | None:
             result = pad_along(result, dim, before, after)
         return [result]
 
-    transfers = sources.transfers(strategy.local(0), source.itemsize)
+    transfers = sources.transfers(strategy.local(0), source.dtype)
     return strategy.manually(
-        run, transfers + images.transfers(strategy.local(1), image.itemsize), _PURPOSE
+        run, transfers + images.transfers(strategy.local(1), image.dtype), _PURPOSE
     )

@@ -193,7 +193,8 @@ class _Reader:
     def _sends(
         self, instruction: Instruction, runs: _Runs, hides: frozenset[str]
     ) -> Iterator[_Item]:
-        stages, place = hlo.transfers(instruction, self.module.devices), self._place(instruction)
+        stages = hlo.transfers(instruction, self.module.devices, self._compiler)
+        place = self._place(instruction)
         groups = hlo.device_groups(instruction, self.module.devices)
         for kind, devices, sent in stages:
             axes = hlo.spanned_axes(groups, self._mesh)

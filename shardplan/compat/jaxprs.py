@@ -268,6 +268,16 @@ def is_rbg_key(array: Any) -> bool:
     return "rbg" in str(getattr(array, "dtype", ""))
 
 
+def is_threefry_key(array: Any) -> bool:
+    """Whether its type is that of JAX's default ``threefry2x32`` key."""
+    return str(array.dtype) == "key<fry>"
+
+
+def derives_with_threefry(key: Any) -> bool:
+    """Whether ``split`` and ``fold_in`` hash with ``threefry2x32``, as they do for ``rbg`` too."""
+    return is_threefry_key(key) or str(key.dtype) == "key<rbg>"
+
+
 def threefry_is_partitionable() -> bool:
     return bool(config.threefry_partitionable.value)
 

@@ -12,10 +12,18 @@ from jax.sharding import Mesh
 from shardplan.algorithms import Strategy
 from shardplan.hardware.description import Hardware, memory_model
 from shardplan.hardware.meshes import platform_of
-from shardplan.rules.signature import Tensor
+from shardplan.rules.signature import Tensor, elements_in_a_byte
 from shardplan.schedule.ir import Buffer, Step
 from shardplan.sharding.axes import Shape, Tiling, ceil_div, local_shape
-from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, COLLECTIVES, PERMUTE, REDUCE_SCATTER
+from shardplan.sharding.traffic import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    COLLECTIVES,
+    PERMUTE,
+    REDUCE_SCATTER,
+    REDUCTIONS,
+    Transfer,
+)
 
 _MOST_PADDING = 16
 """Past this factor, the TPU compiler folds another dimension into the tile."""
@@ -60,6 +68,12 @@ class Compiler:
     """Whether contractions and collectives need their dimensions in one fixed order."""
     widened: frozenset[str] = frozenset()
     """The dtypes that it computes in twice the bytes."""
+    packs_four_bits: bool = True
+    """Whether its collectives move two 4-bit elements in a byte. If not, each takes a byte."""
+    fuses_random_bits: bool = True
+    """Whether the kernel that reads random bits draws them. If not, they are in memory first."""
+    has_host_memory: bool = True
+    """Whether the host's memory is apart from the device's, so that offload frees some."""
     lanes: int = 1
     """The width of a tile. Arrays are stored in whole tiles."""
     slack: float = 1.0
@@ -72,6 +86,21 @@ class Compiler:
     """Those that it leaves running during later products."""
     hidden_share: float = 0.8
     """How much of their time it hides, given enough compute."""
+
+    def packing(self, kind: str, in_a_byte: int) -> int:
+        """How many elements share a byte on the wire, if ``in_a_byte`` of them do in memory.
+
+        A reduction computes on what it sends, and does so in whole bytes.
+        """
+        is_unpacked = kind in REDUCTIONS or (in_a_byte == 2 and not self.packs_four_bits)
+        return 1 if is_unpacked else in_a_byte
+
+    def as_sent(self, transfer: Transfer) -> Transfer:
+        """The transfer with its elements packed as this compiler packs them."""
+        kind, axes, size, dtype = transfer
+        if dtype is None:
+            return transfer
+        return Transfer(kind, axes, size / self.packing(kind, elements_in_a_byte(dtype)))
 
     def moved_bytes(self, tensor: Tensor, tiling: Tiling) -> float:
         """To read or write a shard, whose tiles lie along the dimension that they pad least."""
@@ -143,6 +172,9 @@ CPU = Compiler(
     overwrites_costly=False,
     is_row_major=True,
     widened=frozenset(["bfloat16"]),
+    packs_four_bits=False,
+    fuses_random_bits=False,
+    has_host_memory=False,
     slack=1.125,
 )
 GPU = Compiler(

@@ -24,9 +24,10 @@ from shardplan import compat
 from shardplan.cost.compilers import Compiler
 from shardplan.cost.fusion import Fusion, is_view
 from shardplan.cost.memory import Allocation, Memory, pack
+from shardplan.cost.threefry import ThreefryLoop, threefry_loop
 from shardplan.graph.ir import Graph, Op
 from shardplan.rules import TRAITS
-from shardplan.rules.signature import CONSTANT, INPUT, OUTPUT, Tensor
+from shardplan.rules.signature import CONSTANT, INPUT, OUTPUT, Tensor, elements_in_a_byte
 from shardplan.rules.traits import FusionClass
 from shardplan.schedule.hops import LOCAL
 from shardplan.schedule.ir import Body, Buffer, Schedule, Step
@@ -92,7 +93,8 @@ class _Tracker:
         self._feature_dim = _feature_dims(self.graph) if compiler.lanes > 1 else {}
 
     def size(self, buffer: Buffer) -> int:
-        if buffer.tiling and not compat.is_on_device(self.graph.avals[buffer.value]):
+        is_on_host = buffer.tiling and not compat.is_on_device(self.graph.avals[buffer.value])
+        if is_on_host and self.compiler.has_host_memory:
             return 0
         tensor = self.graph.tensors[buffer.value]
         key = tensor, buffer.tiling
@@ -160,6 +162,8 @@ class _Tracker:
             elif step.hop.kind == ALL_REDUCE:
                 self.materialize(step.ins, step)
                 self.allocate(step.outs[0], step, self.read(step.ins).aligned)
+            elif self.is_sent_unpacked(step.ins[0]):
+                self.unpacked_collective(step)
             else:
                 self.library_call(step)
 
@@ -183,6 +187,10 @@ class _Tracker:
             self.materialize(step.ins[:1] if traits.absorbs else step.ins, step)
             self.read(step.ins)
             self.allocate(step.outs[0], step, self.read(step.ins[:1]).aligned)
+        elif not self.compiler.fuses_random_bits and (loop := threefry_loop(step.strategy)):
+            self.hash_in_loop(step, loop)
+        elif not self.compiler.fuses_random_bits and signature.name == "random_bits":
+            self.library_call(step)
         elif traits.windowed and step.strategy.transfers:
             self.join_halo(step)
         elif traits.absorbs or (self.compiler.fuses_contractions and traits.contraction):
@@ -211,6 +219,33 @@ class _Tracker:
                 self.allocate(buffer, step)
             else:
                 self.allocate(buffer, step, reuses=fused.aligned)
+
+    def workspace(self, buffer: Buffer, step: Step, size: int) -> Allocation:
+        """Allocate ``size`` bytes that serve to make ``buffer``, or to send it."""
+        allocation = self.new_allocation(buffer, step)
+        allocation.size = size
+        return allocation
+
+    def hash_in_loop(self, step: Step, loop: ThreefryLoop) -> None:
+        """The rounds of threefry run as a loop. Readers take the bits from what it carried."""
+        self.read(step.ins)
+        self.workspace(step.outs[0], step, loop.scratch)
+        state = [self.workspace(out, step, loop.state // len(step.outs)) for out in step.outs]
+        for buffer, words in zip(step.outs, state):
+            self.backing[buffer] = Backing((words,), is_fused=True)
+
+    def is_sent_unpacked(self, buffer: Buffer) -> bool:
+        is_four_bits = elements_in_a_byte(self.graph.tensors[buffer.value].dtype) == 2
+        return is_four_bits and not self.compiler.packs_four_bits
+
+    def unpacked_collective(self, step: Step) -> None:
+        """Both ends are copies with a byte for each element. Readers pack the result again."""
+        (source,), (target,) = step.ins, step.outs
+        tensor = self.graph.tensors[source.value]
+        self.read(step.ins)
+        self.workspace(source, step, tensor.local_bytes(source.tiling))
+        received = self.workspace(target, step, tensor.local_bytes(target.tiling))
+        self.backing[target] = Backing((received,), is_fused=True)
 
     def join_halo(self, step: Step) -> None:
         """A window reads a copy of its operand with the halo. Its gradient reads that copy too."""

@@ -19,6 +19,7 @@ from shardplan.hardware.description import Hardware
 from shardplan.hardware.network import Network
 from shardplan.hardware.topology import Topology
 from shardplan.schedule.ir import Body, Schedule, Step
+from shardplan.sharding.traffic import Transfer
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,10 @@ class CostBreakdown:
             host_memory=host_peak(self.schedule.graph, self.memory),
         )
 
+    def transfers(self, step: Step) -> list[Transfer]:
+        """The collectives of one step, with the bytes that the compiler sends for them."""
+        return [self.cost_model.compiler.as_sent(each) for each in self.schedule.transfers(step)]
+
     def _work(self, op: Op, strategy: Strategy | None, trips: int) -> list[CostItem]:
         assert strategy is not None
         work, seconds = self.cost_model.work(strategy, self.cost_model.fusion.access[op])
@@ -142,7 +147,7 @@ class CostBreakdown:
                 size = copied(tensor.shape, step.ins[0].tiling, step.hop) * tensor.itemsize
                 if seconds := size * self.cost_model.copy_rate:
                     items.append(CostItem(step.op, 0, seconds * trips, 0, 0))
-            for transfer in self.schedule.transfers(step):
+            for transfer in self.transfers(step):
                 seconds, sent = network.seconds(transfer) * trips, transfer.wire_bytes * trips
                 hideable = seconds if transfer.kind in self.cost_model.hidden_kinds(step) else 0.0
                 items.append(CostItem(step.op, 0, 0, sent, seconds, hideable))

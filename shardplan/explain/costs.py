@@ -65,7 +65,7 @@ def collectives(solution: Solution) -> tuple[Collective, ...]:
             helper=helper_of(solution, step.op),
         )
         for step, block in schedule.steps()
-        for transfer in schedule.transfers(step)
+        for transfer in solution.breakdown.transfers(step)
     )
 
 

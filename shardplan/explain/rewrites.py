@@ -201,7 +201,7 @@ class _Reader:
                 if self.graph.tensors[step.outs[0].value].shape not in weights:
                     continue
                 if step.hop is not None:
-                    sending = sum(map(network.seconds, schedule.transfers(step)))
+                    sending = sum(map(network.seconds, self.solution.breakdown.transfers(step)))
                     each_part += self.exposed * block.trips * sending
                 elif TRAITS[step.op.signature.name].adds:
                     each_part += self.seconds[step.op]

@@ -143,6 +143,7 @@ class Program:
         carried = dict(saved.header.compiler_options) if saved else {}
         self.compiler = compiler_for(self.hardware, {**carried, **(options.compiler_options or {})})
         """The memory model. The backend of the attached devices may be another."""
+        self.may_offload = options.offload and self.compiler.has_host_memory
         self.platform = "tpu" if self.hardware.torus else jax.default_backend()
         """Whose lowerings the plan follows: those of its devices, if it has real ones."""
         devices = meshes.from_sizes({"devices": mesh}) if isinstance(mesh, int) else mesh

@@ -69,7 +69,10 @@ def _remedies(solution: Solution, limit: int) -> Iterator[str]:
         yield f"The batch cannot be split. {variants.why_no_batch()}"
     if undonated := [index for index, _ in program.state if index not in program.donated]:
         yield f"Donating the state would free up to {size_of(undonated)}."
-    if not options.offload and variants.optimizer_state:
+    if not program.compiler.has_host_memory:
+        if options.offload:
+            yield "Offload frees nothing on CPU devices, whose memory is the host's."
+    elif not options.offload and variants.optimizer_state:
         movable = size_of([index for index, _ in variants.optimizer_state])
         yield f"offload=True could move {movable} of optimizer state to the host."
     elif not options.offload and kinds.activations:

@@ -164,9 +164,9 @@ class RewriteSearch:
         return is_heavy and not self._variants.has_checkpoints
 
     def _rewritten(self, written: SearchResult | None) -> SearchResult:
-        state = self._variants.optimizer_state if self._program.options.offload else ()
+        state = self._variants.optimizer_state if self._program.may_offload else ()
         rounds = [[_Offloads()]]
-        if self._program.options.offload:
+        if self._program.may_offload:
             rounds.append([_Offloads(residuals=True), *([_Offloads(state=state)] if state else [])])
         if state:
             rounds.append([_Offloads(residuals=True, state=state)])
@@ -297,7 +297,7 @@ class RewriteSearch:
             self._variants.layers(lean.problem.rewrites),
             priced.breakdown,
             recomputes=options.recompute,
-            host=host if options.offload else 0,
+            host=host if self._program.may_offload else 0,
         )
 
     def _with_residuals(self, lead: _Lead) -> SearchResult:

@@ -77,7 +77,7 @@ class Variants:
 
     def layers(self, rewrites: Rewrites) -> list[Layer]:
         options = self._options
-        may_change = options.recompute or options.offload or self.ignores_checkpoints
+        may_change = options.recompute or self._program.may_offload or self.ignores_checkpoints
         if not (self.has_backward_pass and may_change):
             return []
         return self._program.rewriter.recomputation(rewrites).layers

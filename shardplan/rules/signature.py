@@ -42,11 +42,14 @@ class Tensor(NamedTuple):
         """In memory, where elements of a dtype such as int4 share a byte."""
         if self.itemsize > 1:
             return self.local_bytes(tiling)
-        return ceil_div(self.local_bytes(tiling), _elements_in_a_byte(self.dtype))
+        return ceil_div(self.local_bytes(tiling), elements_in_a_byte(self.dtype))
 
 
 @functools.cache
-def _elements_in_a_byte(dtype: np.dtype) -> int:
+def elements_in_a_byte(dtype: np.dtype) -> int:
+    """More than one only for a dtype that is narrower than a byte, such as int4."""
+    if dtype.itemsize != 1:
+        return 1
     if jnp.issubdtype(dtype, jnp.integer):
         return 8 // jnp.iinfo(dtype).bits
     return 8 // jnp.finfo(dtype).bits if jnp.issubdtype(dtype, jnp.floating) else 1

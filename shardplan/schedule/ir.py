@@ -79,6 +79,6 @@ class Schedule:
     def transfers(self, step: Step) -> Sequence[Transfer]:
         """The collectives of one step, without those of its bodies."""
         if step.hop is not None and step.hop.kind not in LOCAL:
-            itemsize = self.graph.tensors[step.ins[0].value].itemsize
-            return (Transfer(step.hop.kind, step.hop.axes, step.hop.sent * itemsize),)
+            hop, tensor = step.hop, self.graph.tensors[step.ins[0].value]
+            return (Transfer(hop.kind, hop.axes, hop.sent * tensor.itemsize, tensor.dtype),)
         return step.strategy.transfers if step.strategy else ()

@@ -107,8 +107,9 @@ class Model:
         times = []
         for strategy in strategies.distinct:
             _, compute = cost_model.work(strategy, term.access)
-            communication = sum(map(cost_model.network.seconds, strategy.transfers))
-            hidden = (each for each in strategy.transfers if each.kind in term.hidden_kinds)
+            transfers = list(map(cost_model.compiler.as_sent, strategy.transfers))
+            communication = sum(map(cost_model.network.seconds, transfers))
+            hidden = (each for each in transfers if each.kind in term.hidden_kinds)
             hideable = sum(map(cost_model.network.seconds, hidden))
             times.append((compute, communication, hideable))
         tensors = strategies.distinct[0].signature.tensors

@@ -30,9 +30,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.cost.compilers import Compiler
 from shardplan.cost.compute import copied
 from shardplan.cost.total import CostModel
 from shardplan.hardware.network import Rates
+from shardplan.rules.signature import elements_in_a_byte
 from shardplan.schedule.hops import LOCAL
 from shardplan.schedule.routes import reduction, route, to_partial_sum
 from shardplan.search.candidates import Candidates
@@ -49,11 +51,14 @@ class _Route(NamedTuple):
     sends: tuple[tuple[str, tuple[Rates, ...]], ...]
     """The kind of each collective, and its protocols."""
 
-    def seconds(self, size: int, hidden_kinds: frozenset[str]) -> tuple[float, float, float]:
+    def seconds(
+        self, size: int, in_a_byte: int, hidden_kinds: frozenset[str], compiler: Compiler
+    ) -> tuple[float, float, float]:
         """Of copying, of sending, and of the sending that can hide."""
         sending = hideable = 0.0
         for kind, protocols in self.sends:
-            seconds = min([latency + size * per_byte for latency, per_byte in protocols])
+            sent = size / compiler.packing(kind, in_a_byte)
+            seconds = min([latency + sent * per_byte for latency, per_byte in protocols])
             sending += seconds
             if kind in hidden_kinds:
                 hideable += seconds
@@ -70,7 +75,7 @@ class _Parts(NamedTuple):
 class Reshards:
     def __init__(self, cost_model: CostModel, candidates: Candidates) -> None:
         self.network, self.copy_rate = cost_model.network, cost_model.copy_rate
-        graph = candidates.graph
+        self.compiler, graph = cost_model.compiler, candidates.graph
         self.devices, self.exact = count(graph.mesh), candidates.thorough
         self.plain, self.is_small = candidates.plain_reshards, candidates.all_decide
         self._largest = Transfer.of(
@@ -98,14 +103,15 @@ class Reshards:
         unique, examples, index = np.unique(patterns, return_index=True, return_inverse=True)
         example_rows = np.broadcast_to(rows, patterns.shape).flat[examples].tolist()
         example_columns = np.broadcast_to(columns, patterns.shape).flat[examples].tolist()
-        size, times = term.tensor.nbytes, []
-        priced = self._priced[size, term.hidden_kinds]
+        times = []
+        key = term.tensor.nbytes, elements_in_a_byte(term.tensor.dtype), term.hidden_kinds
+        priced = self._priced[key]
         for pattern, row, column in zip(unique.tolist(), example_rows, example_columns):
             if pattern not in priced:
                 if pattern not in self._routes:
                     ends = term.source.distinct[row], term.target.distinct[column]
                     self._routes[pattern] = self._route(term.tensor.shape, *ends, term.manual)
-                priced[pattern] = self._routes[pattern].seconds(size, term.hidden_kinds)
+                priced[pattern] = self._routes[pattern].seconds(*key, self.compiler)
             times.append(priced[pattern])
         seconds = np.array(times).T
         seconds[0] /= term.sharers

@@ -103,7 +103,7 @@ class _Measured:
                 if is_weight or step.ins[0].value in read_anyway:
                     continue
             if owner in activations:
-                seconds = sum(map(network.seconds, schedule.transfers(step)))
+                seconds = sum(map(network.seconds, self._breakdown.transfers(step)))
                 self._seconds[owner] += exposed * seconds * block.trips
 
     def size(self, var: Var, twin: Var) -> float:

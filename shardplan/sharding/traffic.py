@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardplan.sharding.axes import Axes, count
 
@@ -11,7 +11,8 @@ ALL_REDUCE = "all-reduce"
 REDUCE_SCATTER = "reduce-scatter"
 ALL_TO_ALL = "all-to-all"
 PERMUTE = "collective-permute"
-COLLECTIVES = frozenset([ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE])
+REDUCTIONS = frozenset([ALL_REDUCE, REDUCE_SCATTER])
+COLLECTIVES = REDUCTIONS | {ALL_GATHER, ALL_TO_ALL, PERMUTE}
 
 
 def wire_bytes(kind: str, devices: int, operand_bytes: float) -> float:
@@ -29,7 +30,10 @@ class Transfer(NamedTuple):
     kind: str
     axes: Axes
     wire_bytes: float
+    """With at least a byte for each element. ``Compiler.as_sent`` packs narrower ones."""
+    dtype: Any = None
+    """The dtype of the elements. It may be left out if they cannot be narrower than a byte."""
 
     @staticmethod
-    def of(kind: str, axes: Axes, operand_bytes: float) -> Transfer:
-        return Transfer(kind, axes, wire_bytes(kind, count(axes), operand_bytes))
+    def of(kind: str, axes: Axes, operand_bytes: float, dtype: Any = None) -> Transfer:
+        return Transfer(kind, axes, wire_bytes(kind, count(axes), operand_bytes), dtype)

@@ -176,7 +176,7 @@ def verify(record: Record, runner: Runner, arguments: Arguments) -> Verification
         times = timeline(compiled.as_text() or "", problem.graph.mesh, problem.cost_model.network)
     return Verification(
         name=options.name,
-        collectives=tuple(pair(record.collectives, hlo.collectives(text))),
+        collectives=tuple(pair(record.collectives, hlo.collectives(text, program.compiler))),
         predicted_peak_memory=predicted,
         compiled_peak_memory=None if peak is None else peak + runner.dropped_bytes,
         memory_limit=runner.program.memory_limit,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.cost.compilers import CPU, Compiler
 from shardplan.errors import ShardplanError
 from shardplan.sharding.axes import Axes
 from shardplan.sharding.traffic import (
@@ -18,7 +19,7 @@ from shardplan.sharding.traffic import (
     REDUCE_SCATTER,
     wire_bytes,
 )
-from shardplan.verify.hlo_text import Instruction, Module
+from shardplan.verify.hlo_text import Array, Instruction, Module
 
 _KINDS = {kind: kind for kind in (ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER)}
 _KINDS |= {"ragged-all-to-all": ALL_TO_ALL, "collective-broadcast": PERMUTE}
@@ -35,13 +36,13 @@ class CompiledCollective(NamedTuple):
     source: str
 
 
-def collectives(text: str) -> list[CompiledCollective]:
+def collectives(text: str, compiler: Compiler = CPU) -> list[CompiledCollective]:
     """In program order, with those of every branch of a conditional."""
     module = Module(text)
     return [
         CompiledCollective(kind, devices, sent, count, module.source(instruction))
         for instruction, count in module.walk()
-        for kind, devices, sent in transfers(instruction, module.devices)
+        for kind, devices, sent in transfers(instruction, module.devices, compiler)
     ]
 
 
@@ -53,19 +54,28 @@ def kind_of(collective: Instruction) -> str:
     return _KINDS[collective.opcode.removesuffix("-start")]
 
 
-def transfers(instruction: Instruction, all_devices: int) -> list[tuple[str, int, float]]:
-    """The kind, group size and wire bytes of what one instruction sends."""
+def transfers(
+    instruction: Instruction, all_devices: int, compiler: Compiler = CPU
+) -> list[tuple[str, int, float]]:
+    """The kind, group size and wire bytes of what one instruction sends under ``compiler``."""
     if not is_collective(instruction):
         return []
     kind = kind_of(instruction)
     devices = group_size(instruction, all_devices)
     operands = instruction.operands[: 1 if instruction.opcode.startswith("ragged") else None]
-    size = sum(operand.nbytes for operand in operands)
+    size = sum(_sent_bytes(array, kind, compiler) for each in operands for array in each.arrays)
     stages = [(kind, devices, size)]
     if instruction.opcode == ALL_REDUCE:
         parts = math.gcd(scattered_parts(instruction), devices)
         stages = [(REDUCE_SCATTER, parts, size), (ALL_REDUCE, devices // parts, size / parts)]
     return [(k, n, wire_bytes(k, n, held)) for k, n, held in stages if n > 1 and held]
+
+
+def _sent_bytes(array: Array, kind: str, compiler: Compiler) -> float:
+    """The passes that pack or widen elements narrower than a byte run after the partitioner."""
+    if 0 < array.bits < 8:
+        return array.size / compiler.packing(kind, 8 // array.bits)
+    return array.nbytes
 
 
 def scattered_parts(all_reduce: Instruction) -> int:

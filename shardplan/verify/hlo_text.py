@@ -34,9 +34,14 @@ class Array(NamedTuple):
         return math.prod(self.dims)
 
     @property
+    def bits(self) -> int:
+        """The width of one element. A token has none."""
+        digits = re.search(r"\d+", self.dtype)
+        return int(digits[0]) if digits else 8 * (self.dtype == "pred")
+
+    @property
     def nbytes(self) -> float:
-        bits = re.search(r"\d+", self.dtype)
-        return self.size * (int(bits[0]) / 8 if bits else self.dtype == "pred")
+        return self.size * self.bits / 8
 
 
 @dataclass(eq=False)

@@ -64,7 +64,7 @@ class WasteAnalysis:
         schedule, model = solution.breakdown.schedule, solution.problem.cost_model
         self._moves: dict[StepTraffic, None] = {}
         for step, block in schedule.steps():
-            if transfers := schedule.transfers(step):
+            if transfers := solution.breakdown.transfers(step):
                 hidden = [each for each in transfers if each.kind in model.hidden_kinds(step)]
                 seconds = block.trips * sum(map(model.network.seconds, transfers))
                 hideable = block.trips * sum(map(model.network.seconds, hidden))

@@ -120,14 +120,16 @@ def drifting_state(analysis: WasteAnalysis) -> Iterator[Finding]:
 
 
 def _seconds_to_move(analysis: WasteAnalysis, source: Op, target: Op) -> float:
-    tensor, network = source.signature.results[0], analysis.solution.problem.cost_model.network
+    tensor, model = source.signature.results[0], analysis.solution.problem.cost_model
     hops = route(
         tensor.shape, analysis.tiling(source.outs[0]), analysis.tiling(target.outs[0]), False
     )
     transfers = [
-        Transfer(h.kind, h.axes, h.sent * tensor.itemsize) for h in hops if h.kind != SLICE
+        Transfer(h.kind, h.axes, h.sent * tensor.itemsize, tensor.dtype)
+        for h in hops
+        if h.kind != SLICE
     ]
-    return sum(map(network.seconds, transfers))
+    return sum(model.network.seconds(model.compiler.as_sent(each)) for each in transfers)
 
 
 def _computed_from_inputs(graph: Graph) -> set[int]:
