@@ -16,7 +16,7 @@ from shardplan import compat
 from shardplan.algorithms.collectives import handed_out, own_transfers
 from shardplan.rules import TRAITS
 from shardplan.rules.indexing import has_zero
-from shardplan.rules.linearity import Positions, linear_positions
+from shardplan.rules.linearity import Positions, deferrable_positions
 from shardplan.rules.projection import Assignment, tilings
 from shardplan.rules.registry import names
 from shardplan.rules.rule import Kind, Rule
@@ -190,7 +190,7 @@ def strategy_for(signature: OpSignature, rule: Rule, assignment: Assignment) -> 
 def on_partial_sums(reducing: Strategy, unreduced: Unreduced) -> Strategy | None:
     """``reducing``, but run on each device's own share of some operands; None if it cannot be."""
     signature, (positions, axes) = reducing.signature, unreduced
-    if positions not in linear_positions(signature) or reducing.transfers:
+    if positions not in deferrable_positions(signature) or reducing.transfers:
         return None
     axes = tuple(sorted({*axes, *reducing.partials[0]}))
     if not all(disjoint(axes + flat(tiling)) for tiling in reducing.results):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 from shardplan import compat
-from shardplan.algorithms.strategy import Run, Strategy, is_key
+from shardplan.algorithms.strategy import Run, Shard, Strategy, is_key
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.emit.implied import implied_buffers
 from shardplan.emit.manual import Held, exchanger, reducer, unreducer
@@ -186,7 +187,7 @@ class _Writer:
             self.reshard_bits(step)
         elif not step.reduces:
             self.define([target], [self.atom(source)])
-        elif target not in self.atoms:
+        elif source in self.atoms:  # or else the sum was reduced where it was made
             self.manual(step, step.hop, reducer(step.hop, source.tiling))
 
     def reshard_bits(self, step: Step) -> None:
@@ -219,9 +220,27 @@ class _Writer:
         elif strategy.native and (outs := self.reduced_by_xla(step)) is not None:
             results = self.add(step.op.eqn, ins, self.avals(outs))
             self.define(outs, self.fence(results, step.op.eqn) if strategy.fenced else results)
+        elif strategy.native and self.shared.functions.rounds_shares(step):
+            self.reduced_at_once(step)
         else:
             assert strategy.run is not None
             self.manual(step, strategy, strategy.run)
+
+    def reduced_at_once(self, step: Step) -> None:
+        """Write a product and the reductions that follow it as one step under ``shard_map``."""
+        assert step.strategy is not None and step.strategy.run is not None
+        product, (result,), hops = step.strategy.run, step.outs, []
+        while (after := self._reductions.get(result)) is not None and after.hop is not None:
+            hops.append((after.hop, result.tiling))
+            (result,) = after.outs
+
+        def run(shard: Shard, *operands: Any) -> Sequence[Any]:
+            results = product(shard, *operands)
+            for hop, source in hops:
+                results = reducer(hop, source)(shard, *results)
+            return results
+
+        self.manual(replace(step, outs=[result]), (step.strategy, *hops), run)
 
     def once(self, step: Step, ins: list[Any]) -> None:
         """The graph copies a constant for each use. Those planned alike are joined again."""

@@ -14,6 +14,7 @@ from shardplan.emit import bits, derivatives
 from shardplan.emit.derivatives import ArrayFunction, constrained, run_as
 from shardplan.emit.manual import Held, is_on_cpu, on_shards, reducer
 from shardplan.graph.ir import Graph
+from shardplan.rules import TRAITS
 from shardplan.rules.indexing import has_zero
 from shardplan.schedule.ir import Buffer, Step
 from shardplan.sharding.axes import Tiling
@@ -61,6 +62,14 @@ class StepFunctions:
         if step.hop.kind == ALL_REDUCE:  # XLA's way to gather shards that are mostly padding
             return bits.is_inexact(dtype)
         return self.on_cpu and bits.is_widened_on_cpu(dtype) and step.ins[0].value in self._verbatim
+
+    def rounds_shares(self, step: Step) -> bool:
+        """Whether the shares of a product would be rounded if a later step reduced them.
+
+        The CPU backend keeps them in float32 only if the collective directly reads the product.
+        """
+        is_product = TRAITS[step.op.signature.name].contraction and bool(step.outs[0].partial)
+        return self.on_cpu and is_product and bits.is_widened_on_cpu(self._dtype(step))
 
     def manual(
         self, step: Step, run: Run, ins: Sequence[Held], outs: Sequence[Held]

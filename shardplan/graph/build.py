@@ -8,12 +8,13 @@ from typing import Any
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal
-from shardplan.graph import boxes, control
+from shardplan.graph import boxes, control, scales
 from shardplan.graph.interning import Interner
 from shardplan.graph.ir import Block, Call, Graph, Op
 from shardplan.graph.normalize import INLINED, as_slices, pin_p
 from shardplan.graph.trips import count_trips
 from shardplan.rules import TRAITS
+from shardplan.rules.linearity import SCALINGS
 from shardplan.rules.signature import CONSTANT, CONSTRAINT, EDGE, INPUT, OUTPUT, OpSignature
 from shardplan.sharding.axes import Axes
 from shardplan.sharding.tensor import Sharding
@@ -22,8 +23,6 @@ from shardplan.trace import calls
 _MOST_COPIED = 64
 """A constant expression of more operations than this is computed once, not once per use."""
 _CONVOLUTION = "conv_general_dilated"
-_DEPEND_ON_PRODUCERS = boxes.UPDATES | {_CONVOLUTION}
-"""Their signatures say something of how their operands were made."""
 _NONE: frozenset[int] = frozenset()
 
 
@@ -48,6 +47,13 @@ def build_graph(
         graph.outputs.append(output)
     count_trips(graph)
     return graph
+
+
+def _depends_on_producers(signature: OpSignature) -> bool:
+    """Whether the signature says something of how its operands were made."""
+    if signature.name in SCALINGS:
+        return not all(tensor.shape for tensor in signature.operands)
+    return signature.name in boxes.UPDATES or signature.name == _CONVOLUTION
 
 
 @dataclass(eq=False, slots=True)
@@ -105,6 +111,8 @@ class Builder:
         )
         if name in boxes.UPDATES:
             signature.box = boxes.box_of(self.graph, signature, ins)
+        elif name in SCALINGS:
+            signature.safe_scales = scales.safe_scales(self.graph, signature, ins)
         return self._wire(self._interner.signature(signature), ins, outs, eqn)
 
     def _wire(self, signature: OpSignature, ins: list[int], outs: list[int], eqn: Eqn) -> Op:
@@ -198,7 +206,7 @@ class Builder:
     def _primitive(self, eqn: Eqn, ins: list[int]) -> list[int]:
         key = id(eqn), self.block.manual
         known = self._known.get(key)
-        if known is None or known[0].name in _DEPEND_ON_PRODUCERS:
+        if known is None or _depends_on_producers(known[0]):
             avals = [var.aval for var in eqn.outvars]
             op = self.op(eqn.primitive.name, ins, [*map(self.value, avals)], eqn)
             self._known[key] = op.signature, avals, eqn

@@ -37,6 +37,7 @@ class Interner:
                 signature.pin,
                 signature.flipped,
                 signature.box,
+                signature.safe_scales,
             ),
             *((eqn.primitive, eqn.ctx) if eqn else ()),
             *map(id, signature.tensors),

@@ -20,7 +20,9 @@ def draw(signature: OpSignature) -> Rule:
     """Keys pass through, and each shard draws its own part, unless the keys are ``rbg``."""
     keys, builder = len(signature.operands[0].shape), RuleBuilder(signature)
     builder.across(range(keys), Kind.PASS if _is_counter_based(signature) else Kind.REPLICATION)
-    if _is_counter_based(signature) and compat.threefry_is_partitionable():
+    with signature.eqn.ctx.manager:  # it is lowered in the mode that it was traced in
+        is_partitionable = compat.threefry_is_partitionable()
+    if _is_counter_based(signature) and is_partitionable:
         for dim in range(keys, len(signature.results[0].shape)):
             builder.factor([], [dim] * len(signature.results), positional=True)
     return builder.build()

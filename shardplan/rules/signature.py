@@ -84,6 +84,8 @@ class OpSignature:
     """The dimensions of a convolution's kernel that come from ``rev``."""
     box: Box | None = None
     """Where an update writes, if its indices are constants."""
+    safe_scales: frozenset[int] = frozenset()
+    """The operands of a product or a quotient that are constants which may scale a partial sum."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -93,7 +93,7 @@ class Strategies:
         return self._by_assignment[key]
 
     def on_partial_sums(self, reducing: Strategy, unreduced: Unreduced) -> Strategy | None:
-        """None if the operation is not linear in those operands, or its result has those axes."""
+        """None if those operands must be reduced first, or the result is sharded by those axes."""
         key = reducing, unreduced
         if key not in self._on_partial_sums:
             self._on_partial_sums[key] = on_partial_sums(reducing, unreduced)

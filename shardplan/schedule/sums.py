@@ -9,6 +9,7 @@ Gradient accumulation is the case that matters most::
 
 Every operation after the product is linear, and nothing else reads its result. So each device can
 run them on its own partial sum, and one all-reduce after the loop replaces one in every trip.
+*Linear* here means linear and safe for the shares, as ``rules/linearity.py`` decides.
 
 A *sum tree* is such a set of linear operations. Its root is an *accumulator*: a loop's carry that
 only linear operations lead round, or a result that the user wants ``unreduced``. Its *sources* are
@@ -22,7 +23,7 @@ from dataclasses import dataclass, field
 
 from shardplan.graph.ir import Graph, Op
 from shardplan.rules import TRAITS
-from shardplan.rules.linearity import Positions, linear_positions
+from shardplan.rules.linearity import Positions, deferrable_positions
 from shardplan.rules.rule import Kind
 from shardplan.rules.table import Rules
 
@@ -73,7 +74,7 @@ class SumTrees:
         """The additions whose operands are both sources, or such additions in turn."""
         root, additions, summands = self._graph.root, [], set[int]()
         for op in self._ops:
-            adds = TRAITS[op.signature.name].adds and (0, 1) in linear_positions(op.signature)
+            adds = TRAITS[op.signature.name].adds and (0, 1) in deferrable_positions(op.signature)
             joins = adds and all(root[value] in summands for value in op.ins)
             if joins:
                 additions.append(op)
@@ -87,14 +88,16 @@ class SumTrees:
     def _cycle(self, carry: Op) -> dict[Op, Positions]:
         """Empty unless ``carry`` is an accumulator."""
         value, *in_condition, _ = carry.outs
-        if not linear_positions(carry.signature) or any(v in self._readers for v in in_condition):
+        if not deferrable_positions(carry.signature) or any(
+            v in self._readers for v in in_condition
+        ):
             return {}
         cycle: dict[Op, Positions] = {}
         while self._has_one_reader(value):
             ((op, position),) = self._readers[value]
             if op is carry:
                 return cycle
-            ways = [each for each in linear_positions(op.signature) if position in each]
+            ways = [each for each in deferrable_positions(op.signature) if position in each]
             if not ways or (is_carry(op) and (position != 0 or op not in self._cycles)):
                 break
             cycle[op], value = ways[0], op.outs[-1]  # of a carry, the value after its loop
@@ -112,7 +115,7 @@ class SumTrees:
         found = {k for k, value in enumerate(op.ins) if self._graph.root[value] in partial}
         if not found or is_carry(op):
             return ()
-        ways = linear_positions(op.signature)
+        ways = deferrable_positions(op.signature)
         return next((each for each in ways if not found.isdisjoint(each)), ())
 
     def _grow(self, root: Op, may_be_partial: set[int]) -> SumTree:

@@ -74,7 +74,7 @@ ONCE = {
     "from_the_first": from_the_first,
     "from_the_weights": accumulate(lambda t, w, x: t - gradient(w, x), lambda w: w),
     "mean": accumulate(lambda t, w, x: t + gradient(w, x) / TRIPS),
-    "momentum": accumulate(lambda t, w, x: 0.9 * t + w[0, 0] * gradient(w, x) + w),
+    "momentum": accumulate(lambda t, w, x: 0.9 * t + 0.1 * gradient(w, x) + w),
     "checkpointed": accumulate(lambda t, w, x: t + jax.grad(jax.checkpoint(loss))(w, x)),
     "constrained": accumulate(
         lambda t, w, x: lax.with_sharding_constraint(t + gradient(w, x), P())
@@ -156,6 +156,7 @@ NOT_LINEAR = {
     "squared": accumulate(lambda t, w, x: t + (g := gradient(w, x)) * g),
     "shifted": accumulate(lambda t, w, x: t + (gradient(w, x) + 1)),
     "divisor": accumulate(lambda t, w, x: t + 1 / (x**2).sum()),
+    "unknown_scale": accumulate(lambda t, w, x: t + w[0, 0] * gradient(w, x)),
     "infinite_mask": accumulate(lambda t, w, x: t + gradient(w, x) * (jnp.inf * w)),
     "integer_division": accumulate(
         lambda t, w, x: t + lax.div((x > 0).sum(), 7), lambda w: jnp.zeros((), int)

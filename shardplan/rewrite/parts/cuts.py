@@ -14,12 +14,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding, Sharding
 
 from shardplan.compat import Eqn
 from shardplan.rewrite.parts import kernels, positions
 from shardplan.rules import TRAITS, rule_for
+from shardplan.rules.linearity import adds_up, linear_in
 from shardplan.rules.rule import Kind, Rule
 from shardplan.rules.signature import CONSTRAINT, OpSignature
 from shardplan.rules.work import signature_of
@@ -68,13 +68,6 @@ _SOURCES = frozenset(["broadcast_in_dim", "iota", "empty"])
 """They can make a part of a dimension that no operand has."""
 _HOLD_WHOLE_SHAPES = frozenset(["custom_partitioning", "stablehlo", "call_exported"])
 _SHIFTS = frozenset(["concatenate", "split", "slice", "pad"])
-_LINEAR_IN_ALL = frozenset(["concatenate", "pad", "stack"])
-_LINEAR_IN_FIRST = frozenset(
-    """
-    slice split unstack rev tile cumsum dynamic_slice stop_gradient pvary psum psum_invariant
-    reduce_scatter all_gather all_gather_invariant all_to_all ppermute layout_constraint
-    """.split()  # noqa: SIM905
-)
 
 
 def whole_way(eqn: Eqn) -> Way:
@@ -126,7 +119,7 @@ def cut_way(eqn: Eqn, position: int, cut: Cut) -> Way | None:
             operands[0] = SUM  # what it adds to counts once
         elif factor.positional:
             return None
-        if rule.additive and all(map(_adds_up, eqn.outvars)):
+        if rule.additive and all(adds_up(var.aval.dtype) for var in eqn.outvars):
             return Way(tuple(operands), (SUM,) * len(results), room)
     return None
 
@@ -199,44 +192,11 @@ def partial_way(eqn: Eqn, given: States) -> Way | None:
     kinds = {state for state in given if isinstance(state, Partial)}
     if kinds == {Partial(name)} and name != "add":
         return Way(given, (Partial(name),))
-    if kinds != {SUM} or not all(map(_adds_up, eqn.outvars)):
+    if kinds != {SUM} or not all(hasattr(x.aval, "dtype") for x in (*eqn.invars, *eqn.outvars)):
         return None
-    result = eqn.outvars[0].aval.dtype
-    if not jnp.issubdtype(result, jnp.inexact):
-        if TRAITS[name].rounds_integers or any(eqn.invars[k].aval.dtype != result for k in terms):
-            return None
-    elif any(_wraps_soon(eqn.invars[k].aval.dtype) for k in terms):
-        return None
-    for linear in _linear_in(eqn):
+    dtypes = ([atom.aval.dtype for atom in side] for side in (eqn.invars, eqn.outvars))
+    for linear in linear_in(name, *dtypes):
         if terms <= set(linear):
             operands = tuple(SUM if k in linear else None for k in range(len(given)))
             return Way(operands, (SUM,) * len(eqn.outvars))
     return None
-
-
-def _linear_in(eqn: Eqn) -> Sequence[Sequence[int]]:
-    name, every = eqn.primitive.name, range(len(eqn.invars))
-    if name in _LINEAR_IN_ALL:
-        return [every]
-    if name in _LINEAR_IN_FIRST:
-        return [(0,)] if len(eqn.outvars) == 1 or len(every) == 1 else []
-    match name:
-        case "select_n":
-            return [every[1:]]
-        case "dynamic_update_slice":
-            return [(0, 1)]
-        case "dot_general":
-            return [(0,), (1,)]
-    return TRAITS[name].linear_in
-
-
-def _adds_up(atom: Any) -> bool:
-    """An 8-bit float would round each term too coarsely."""
-    dtype = atom.aval.dtype
-    return jnp.issubdtype(dtype, jnp.number) and dtype.itemsize > 1
-
-
-def _wraps_soon(dtype: Any) -> bool:
-    """Terms of such integers may have wrapped where their sum has not, or the other way round."""
-    is_integer = jnp.issubdtype(dtype, jnp.integer)
-    return is_integer and (dtype.itemsize < 4 or jnp.issubdtype(dtype, jnp.unsignedinteger))
