@@ -83,3 +83,13 @@ def test_twins_may_hold_a_primitive_that_jax_expands_before_lowering():
 
     (found,) = jax.jit(run_as(buckets, buckets))(jnp.arange(4.0), jnp.array([0.5, 9.0]))
     assert found.tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("partitionable", [False, True])
+def test_random_bits_are_planned_in_the_mode_that_they_were_traced_in(partitionable):
+    def fn(key):
+        with jax.threefry_partitionable(partitionable):
+            return jax.random.bits(key, (64, 8))
+
+    with jax.threefry_partitionable(not partitionable):
+        assert checked(fn, jax.random.key(0), mesh=MESH, ins=P(), outs=P("x")) == []
