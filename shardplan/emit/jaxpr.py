@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, AxisType
 from shardplan import compat
 from shardplan.algorithms.strategy import Run, Shard, Strategy, is_key
 from shardplan.compat import Eqn, Jaxpr
+from shardplan.emit.derivatives import constrained
 from shardplan.emit.implied import implied_buffers
 from shardplan.emit.manual import Held, exchanger, reducer, unreducer
 from shardplan.emit.outline import Outliner, Placed
@@ -194,14 +195,27 @@ class _Writer:
         (source,), (target,) = step.ins, step.outs
         atom = self.atom(source)
 
-        def make() -> Callable[..., Any]:
-            return jax.jit(self.shared.functions.reshard_bits(source.tiling, target.tiling))
-
-        if self.block.manual or not compat.is_on_device(atom.aval):
+        if not compat.is_on_device(atom.aval):
             self.define([target], [atom])
+            return
+
+        def constrain(x: Any, tiling: Tiling) -> Any:
+            if not self.block.manual:
+                return constrained(x, self.shared.mesh, tiling)
+            params = self.shared.constraint(tiling, jax.typeof(x), self.block).params
+            return lax.with_sharding_constraint(x, params["sharding"])
+
+        def make() -> Callable[..., Any]:
+            functions = self.shared.functions
+            return jax.jit(functions.reshard_bits(source.tiling, target.tiling, constrain))
+
+        if self.block.manual:
+            site = self.shared.constraint(target.tiling, atom.aval, self.block)
+            site = site.replace([atom], [compat.Var(atom.aval)])
+            (eqn,) = compat.traced_in_place_of(site, make()).eqns
         else:
             eqn = self.shared.piece((source.tiling, target.tiling, atom.aval), make, [atom.aval])
-            (self.atoms[target],) = self.add(eqn, [atom], [atom.aval])
+        (self.atoms[target],) = self.add(eqn, [atom], [atom.aval])
 
     def operation(self, step: Step) -> None:
         strategy, name = step.strategy, step.op.signature.name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 from shardplan import compat
 from shardplan.algorithms.strategy import Run, only_moves
 from shardplan.emit import bits, derivatives
-from shardplan.emit.derivatives import ArrayFunction, constrained, run_as
+from shardplan.emit.derivatives import ArrayFunction, run_as
 from shardplan.emit.manual import Held, is_on_cpu, on_shards, reducer
 from shardplan.graph.ir import Graph
 from shardplan.rules import TRAITS
@@ -89,17 +89,19 @@ class StepFunctions:
             is_wide = compat.needs_x64(self.graph.avals[buffer.value] for buffer in step.ins)
         return run_as(plain, plain) if is_wide and typed else plain
 
-    def reshard_bits(self, source: Tiling, target: Tiling) -> ArrayFunction:
+    def reshard_bits(
+        self, source: Tiling, target: Tiling, constrain: Callable[[Any, Tiling], Any]
+    ) -> ArrayFunction:
         """A hop that XLA makes from two constraints, on the bits of the array."""
 
         def exact(x: Any) -> list[Any]:
             moved = bits.to_bits(x)
             parts: Tiling = ((),) * (moved.ndim - x.ndim)  # of a complex number
             for tiling in (source, target):
-                moved = constrained(moved, self.mesh, parts + tiling)
+                moved = constrain(moved, parts + tiling)
             return plain(bits.from_bits(moved, x.dtype))
 
         def plain(x: Any) -> list[Any]:
-            return [constrained(x, self.mesh, target)]
+            return [constrain(x, target)]
 
         return run_as(exact, plain)

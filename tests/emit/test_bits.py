@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import shardplan as sp
 from shardplan.emit.derivatives import run_as
 from tests.emit.checks import checked
-from tests.helpers import normal
+from tests.helpers import make_mesh, normal
 from tests.support.forced import Forced
 
 MESH = {"x": 4, "y": 2}
@@ -93,3 +93,29 @@ def test_random_bits_are_planned_in_the_mode_that_they_were_traced_in(partitiona
 
     with jax.threefry_partitionable(not partitionable):
         assert checked(fn, jax.random.key(0), mesh=MESH, ins=P(), outs=P("x")) == []
+
+
+def in_a_shard_map(body):
+    mesh = make_mesh(m=2, x=4)
+    return mesh, jax.shard_map(body, mesh=mesh, in_specs=P("m"), out_specs=P("m"), axis_names={"m"})
+
+
+def test_a_reshard_inside_a_shard_map_keeps_bits_and_derivatives():
+    def body(x):
+        x = jax.lax.with_sharding_constraint(x, P(None, "x"))
+        return jax.lax.with_sharding_constraint(x, P("x"))
+
+    (mesh, fn), x = in_a_shard_map(body), odd_values(jnp.dtype("bfloat16"))
+    step = sp.jit(fn, mesh=mesh)
+    assert "all-to-all" in {collective.kind for collective in step.plan(x).collectives}
+    assert_array_equal(np.asarray(step(x)).view(np.uint8), x.view(np.uint8))
+    assert_array_equal(jax.grad(lambda x: step(x).sum())(np.zeros_like(x)), np.ones_like(x))
+
+
+def test_a_gather_of_mostly_padding_inside_a_shard_map_keeps_negative_zeros():
+    mesh, fn = in_a_shard_map(jnp.negative)
+    forced = Forced(fn, [np.zeros((2, 2), "f4")], mesh.shape)
+    (op,) = (op for op in forced.graph.ops if op.signature.name == "neg")
+    forced.force(op, forced.strategies.get(op.signature, ((), op.signature.free)))
+    assert "all-reduce" in forced.describe()
+    assert forced.bit_faults() == []
