@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,30 +26,52 @@ Leaves = dict[str, tuple[int, ...]]
 def init(
     inputs: Inputs, make: Callable[..., Any], args: tuple, kwargs: dict[str, Any], at: str | None
 ) -> Any:
-    return initializer(inputs, make, args, kwargs, at).call(*args, **kwargs)
+    dispatcher, contents = initializer(inputs, make, args, kwargs, at)
+    leaves, structure = tree_util.tree_flatten(dispatcher.call(*args, **kwargs))
+    for index in contents.refs:  # one at a time, so that the state is never held twice
+        leaves[index] = jax.new_ref(leaves[index])
+    tree = structure.unflatten(leaves)
+    return tree if contents.objects is None else contents.objects.restore(tree)[0]
+
+
+class _Contents:
+    """``make``, with the contents of each ref in its place: no traced function may return a ref."""
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, make, updated=())
+        self._make = make
+        self.objects: flax_adapter.Objects | None = None
+        self.refs: list[int] = []
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tree, self.objects, _ = flax_adapter.split_objects(self._make(*args, **kwargs))
+        leaves, structure = tree_util.tree_flatten(tree)
+        self.refs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref)]
+        return structure.unflatten(x[...] if isinstance(x, jax.Ref) else x for x in leaves)
 
 
 def initializer(
     inputs: Inputs, make: Callable[..., Any], args: tuple, kwargs: dict[str, Any], at: str | None
-) -> Dispatcher:
+) -> tuple[Dispatcher, _Contents]:
     """``make``, planned backwards from its results, so that no device builds a whole array."""
     if not callable(make) or flax_adapter.is_object(make):
         raise ShardplanError(
             f"init takes a function that makes the state, not a {type(make).__name__}. Write "
             "plan.init(lambda: Model(...)), so that the state is never on one device."
         )
-    mesh = _mesh(inputs)
-    entry, _ = Dispatcher(read_options(make, mesh=mesh)).find(args, kwargs)
-    program = entry.runner.program
-    shapes, _ = program.traced.results.fill(program.traced.jaxpr.out_avals)
+    options = read_options(make, mesh=_mesh(inputs))
+    contents = _Contents(options.fn)
+    options = replace(options, fn=contents)
+    traced = Dispatcher(options).find(args, kwargs)[0].runner.program.traced
+    shapes, _ = traced.results.fill(traced.jaxpr.out_avals)
     shardings = jax.tree.unflatten(jax.tree.structure(shapes), _shardings(inputs, shapes, at))
-    return Dispatcher(read_options(make, mesh=mesh, out_shardings=shardings))
+    return Dispatcher(replace(options, out_shardings=shardings)), contents
 
 
 def template(inputs: Inputs, like: Any, at: str | None) -> Any:
     tree, objects, _ = flax_adapter.split_objects(like)
-    skeleton, arrays = trees.take_apart(tree)
-    types = [x if trees.is_array(x) else jax.typeof(x) for x in arrays]
+    skeleton, values = trees.take_apart(tree)
+    types = [x if trees.is_array(x) else jax.typeof(x) for x in skeleton.arrays(values)]
     shardings = _shardings(inputs, skeleton.fill(types, bare=True), at)
     tree = skeleton.fill(
         [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in zip(types, shardings)]

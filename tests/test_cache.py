@@ -134,3 +134,23 @@ def test_a_warm_call_can_be_planned_again():
     f = sp.jit(lambda x: 2 * x, mesh={"x": 8})
     y = f(f(f(X)))
     assert sp.jit(f.__call__, mesh={"x": 8}).plan(y).cost.wire_bytes == 0
+
+
+@pytest.mark.parametrize(("is_streamed", "plans"), [(False, 1), (True, 2)])
+def test_state_pinned_to_the_host_may_start_on_the_device(is_streamed, plans):
+    """A function that fetches one row at a time must not keep the plan that holds them all."""
+    device = jax.NamedSharding(make_mesh(x=4), P())
+    host = device.with_memory_kind("pinned_host")
+
+    def fetch(x):
+        return jax.device_put(x, jax.memory.Space.Device)
+
+    def double(state):
+        new = jax.lax.map(lambda row: 2 * fetch(row), state) if is_streamed else 2 * fetch(state)
+        return jax.device_put(new, jax.memory.Space.Host)
+
+    step, first = sp.jit(double, in_shardings=host, out_shardings=host), normal(4, 8)
+    with counting() as count:
+        last = step(step(step(jax.device_put(first, device))))
+    assert (count.plans, count.compilations["double"]) == (plans, plans)
+    assert_close(np.asarray(last), 8 * first)

@@ -140,3 +140,25 @@ def test_good_annotations_are_not_blamed():
 def test_a_wholly_open_pin_does_not_print_as_pinned(pin, is_pinned):
     report = searched(jnp.tanh, in_shardings=pin).plan(shaped(1024, 64)).report()
     assert (")*" in report) == is_pinned
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mesh": 8, "ignore": "constraints"},
+        {"mesh": {"z": 8}, "ignore": "constraints"},
+        {"mesh": {"x": 4, "y": 2}, "search": False},
+        {"mesh": 8},
+    ],
+)
+def test_a_gradient_through_constraints_on_a_smaller_mesh(options):
+    rows = NamedSharding(make_mesh(x=2, y=2), P("x"))
+
+    def step(w, x):
+        def layer(h, w):
+            return jnp.tanh(lax.with_sharding_constraint(h @ w, rows)), None
+
+        return w - jax.grad(lambda w: lax.scan(layer, x, w)[0].sum())(w)
+
+    args = normal(4, 8, 8, scale=0.4), normal(8, 8)
+    assert_close(searched(step, **options)(*args), jax.jit(step)(*args))

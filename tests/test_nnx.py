@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import hijax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -225,3 +226,177 @@ def test_a_module_is_recomputed_in_microbatches():
     for _ in range(2):
         assert_close(step(*ours, x), nnx.jit(train_step)(*theirs, x))
     assert_close(contents(*ours), contents(*theirs))
+
+
+def values_of(*objects):
+    variables = nnx.to_flat_state(nnx.state(objects, nnx.Not(nnx.RngKey)))
+    return {str(path): variable[...] for path, variable in variables}
+
+
+class Mixed(Tied):
+    """Weights of the default kind, a counter in a Ref variable, and a bare ref."""
+
+    def __init__(self):
+        super().__init__()
+        self.dropout = nnx.Dropout(0.25, rngs=nnx.Rngs(0))
+        self.norm = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+        self.calls = nnx.Variable(jnp.zeros((), "int32"), ref=True)
+        self.total = nnx.data(jax.new_ref(jnp.zeros(8)))
+
+
+def mixed_step(model, optimizer, x):
+    model.calls[...] += 1
+    x = model.norm(model.dropout(x))
+    model.total[...] += (x**2).sum(0)
+    graphdef, params, rest = nnx.split(model, nnx.Param, ...)
+    loss, grads = jax.value_and_grad(
+        lambda params: jnp.mean((nnx.merge(graphdef, params, rest, copy=True)(x) - x) ** 2)
+    )(jax.tree.map(lambda x: x[...], params))
+    optimizer.update(model, grads)
+    return loss
+
+
+def mixed(*, weights=True, moments=True):
+    with nnx.var_defaults(ref=weights):
+        model = Mixed()
+    with nnx.var_defaults(ref=moments):
+        return with_optimizer(model)
+
+
+def trained(step, state):
+    return [step(*state, X) for _ in range(3)], values_of(*state)
+
+
+@pytest.mark.parametrize(
+    ("weights", "moments", "search", "around"),
+    [
+        (True, True, False, lambda f: f),
+        (True, False, True, lambda f: f),
+        (False, True, False, lambda f: f),
+        (True, True, False, nnx.jit),
+    ],
+)
+def test_ref_variables_are_trained(weights, moments, search, around):
+    theirs = mixed(weights=weights, moments=moments)
+    # An outer jit cannot move a ref to the mesh.
+    with jax.set_mesh(make_mesh(**MESH) if around is nnx.jit else None):
+        ours = mixed(weights=weights, moments=moments)
+    pins = None, None, P("data")
+    step = sp.jit(mixed_step, mesh=MESH, search=search, in_shardings=pins, donate_argnums=(0, 1))
+    kernel = ours[0].first.kernel
+    assert_close(trained(around(step), ours), trained(mixed_step, theirs))
+    assert ours[0].second.kernel is kernel
+    assert isinstance(kernel.get_raw_value(), jax.Ref) == weights
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_ref_variables_are_made_in_their_shards_and_only_a_call_updates_them(axis_type, tmp_path):
+    pins = sp.by_path({"first/kernel": P(None, "model")}), None, P("data")
+    step = sp.jit(mixed_step, mesh=make_mesh(axis_type, **MESH), in_shardings=pins)
+    plan = step.plan(*mixed(), X)
+    plan.save(tmp_path / "plan.json")
+    expected = trained(mixed_step, mixed())
+    for each in (step, sp.jit(mixed_step, plan=sp.load(tmp_path / "plan.json"))):
+        state = plan.init(mixed)
+        ref = state[0].second.kernel.get_raw_value()
+        assert each.verify(*state, X).compare_values()
+        assert "mixed_step" in str(each.audit(*state, X))
+        assert_close(trained(each, state), expected)
+        assert state[0].first.kernel.get_raw_value() is ref
+        assert ref.sharding.spec == P(None, "model")
+
+
+def test_ref_variables_may_be_closed_over_returned_and_differentiated_around():
+    def run(jit):
+        with nnx.var_defaults(ref=True):
+            model, other = (nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+
+        def shifted(model, x):
+            model.bias[...] += 1
+            other.bias.get_raw_value()[...] -= 2
+            return model, jnp.tanh(other(model(x))).sum()
+
+        step = jit(shifted)
+        assert step(model, X)[0] is model
+        other.kernel[...] *= 2
+        return jax.grad(lambda x: step(model, x)[1])(X), values_of(model, other)
+
+    assert_close(run(sp.jit(mesh=MESH)), run(lambda f: f))
+
+
+def test_a_ref_variable_is_pinned_by_its_metadata_and_counted_once():
+    def create():
+        init = nnx.with_partitioning(nnx.initializers.ones, (None, "model"), eager_sharding=False)
+        with nnx.var_defaults(ref=True):
+            return nnx.Linear(256, 256, kernel_init=init, rngs=nnx.Rngs(0))
+
+    def decay(model):
+        model.kernel[...] *= 0.5
+
+    step = sp.jit(decay, mesh=MESH)
+    model = step.plan(create()).init(create)
+    assert model.kernel.get_raw_value().sharding.spec == P(None, "model")
+    report = step.verify(model)
+    assert report.predicted_peak_memory == pytest.approx(report.compiled_peak_memory, rel=0.05)
+    step(model)
+    assert (model.kernel[...] == 0.5).all()
+
+
+def test_a_ref_that_comes_twice_is_refused():
+    with nnx.var_defaults(ref=True):
+        model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+
+    def step(model, bias):
+        bias[...] += model.bias[...]
+
+    with pytest.raises(sp.ShardplanError, match=r"Argument bias is a Ref .* once"):
+        sp.jit(step, mesh=MESH)(model, model.bias.get_raw_value())
+
+
+def hijax_model():
+    rngs = nnx.Rngs(0)
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(8, 8, rngs=rngs)
+    model.bias.set_metadata(out_sharding=("model",))
+    return model
+
+
+@pytest.mark.parametrize("search", [False, True])
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit])
+def test_hijax_variables_are_read_and_pinned(around, search):
+    def apply(model, x):
+        return x @ model.kernel[...] + model.bias[...]
+
+    pins = sp.by_path({"kernel": P("data")}), None
+    model = hijax_model()
+    expected = apply(model, X)
+    step = sp.jit(apply, mesh=MESH, search=search, in_shardings=pins, donate_argnums=0)
+    planned = nnx.to_pure_dict(step.plan(model, X).in_shardings[0])
+    assert (planned["kernel"].spec, planned["bias"].spec) == (P("data"), P("model"))
+    assert step.verify(model, X).compare_values()
+    for _ in range(2):
+        assert_close(around(step)(model, X), expected)
+
+
+@pytest.mark.skipif(
+    not hasattr(hijax, "MutableHiType"), reason="Flax cannot set a hijax variable under this jit"
+)
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit])
+def test_hijax_variables_are_updated(around):
+    def descend(model, x):
+        kernel = model.kernel[...]
+        model.kernel[...] = kernel - 0.1 * jax.grad(lambda k: jnp.mean((x @ k) ** 2))(kernel)
+
+    ours, theirs = hijax_model(), hijax_model()
+    step = sp.jit(descend, mesh=MESH, in_shardings=(None, P("data")), donate_argnums=0)
+    assert_close(trained(around(step), [ours]), trained(jax.jit(descend), [theirs]))
+
+
+@pytest.mark.skipif(
+    hasattr(hijax, "MutableHiType"), reason="Flax cannot differentiate a mutable hijax variable"
+)
+def test_a_gradient_is_made_of_hijax_variables():
+    gradient = jax.grad(lambda model, x: jnp.tanh(model(x)).sum())
+    ours = sp.jit(gradient, mesh=MESH)(hijax_model(), X)
+    assert ours.kernel.hijax
+    assert_close(values_of(ours), values_of(jax.jit(gradient)(hijax_model(), X)))

@@ -96,7 +96,8 @@ def test_no_device_builds_a_whole_array(axis_type):
     sharding = jax.NamedSharding(make_mesh(axis_type, **MESH), P("x", "y"))
     inputs = [("w", jax.ShapeDtypeStruct((2048, 2048), jnp.float32, sharding=sharding))]
     key = jax.random.key(0)
-    entry, arguments = placement.initializer(inputs, make, (key,), {}, None).find((key,), {})
+    dispatcher, _ = placement.initializer(inputs, make, (key,), {}, None)
+    entry, arguments = dispatcher.find((key,), {})
     report = verify(LiveRecord(entry.runner.solution), entry.runner, arguments)
     assert report.compiled_peak_memory < 2048 * 2048 * 4 and not report.compiled_wire_bytes
 

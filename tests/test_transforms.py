@@ -88,3 +88,24 @@ def test_repeated_gradients_plan_once():
 def test_eval_shape_needs_no_devices():
     f = sp.jit(lambda x: x.T, mesh={"x": 8, "y": 16}, in_shardings=PINS[0])
     assert jax.eval_shape(f, X).shape == (16, 8)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit])
+def test_custom_derivatives_hold_beside_refs_and_may_write_them(around):
+    @jax.custom_vjp
+    def damped(seen, x):
+        return x
+
+    def backward(seen, cotangent):
+        seen[...] = cotangent
+        return None, cotangent / 8
+
+    damped.defvjp(lambda seen, x: (x, seen), backward)
+    mesh, x = make_mesh(x=4), normal(8, 8)
+
+    def run(jit):
+        seen = jax.new_ref(jnp.zeros((8, 8), device=jax.NamedSharding(mesh, P())))
+        step = around(jit(lambda x, seen: jnp.sin(damped(seen, x)).sum()))
+        return jax.grad(step)(x, seen), seen[...]
+
+    assert_close(run(sp.jit(mesh=mesh, in_shardings=(P("x"), None))), run(jax.jit))

@@ -31,7 +31,10 @@ def lowered_plainly(
     outs = [_sharding(*each, mesh) for each in zip(returned, traced.jaxpr.out_avals)]
 
     def plain(*arrays: Any) -> list[Any]:
-        return _constrained(call_flat(arguments, _constrained(arrays, ins))[1], outs)
+        given = _constrained(arrays, ins)
+        if traced.lowered is not None:
+            return _constrained(compat.evaluate(traced.lowered, *given), outs)
+        return _constrained(call_flat(arguments, given)[1], outs)
 
     plain.__name__ = plain.__qualname__ = program.options.name
     jitted = jax.jit(

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, Sharding
 
+from shardplan import compat
 from shardplan.audit.findings import SHARE_OF_TIME, excesses, saving, shared
 from shardplan.audit.kernels import StandIns, stand_ins
 from shardplan.audit.plain import lowered_plainly
@@ -89,7 +90,7 @@ class Audit:
     def _placed(self, compiled: jax.stages.Compiled | None) -> list[Sharding]:
         """If the compiler did not finish, what is not pinned is as propagation has it."""
         if compiled is not None:
-            return [*compiled.input_shardings[0], *compiled.output_shardings]
+            return [*compiled.input_shardings[0], *compat.output_shardings(compiled)]
         assert self._nearest is not None
         ins = self._nearest.shardings(outputs=False)[len(self._program.traced.refs) :]
         return [*ins, *self._nearest.shardings(outputs=True)]

@@ -7,6 +7,19 @@ from shardplan.compat.building import (
     stack_of,
     transfer_eqn,
 )
+from shardplan.compat.hijax import (
+    assign,
+    call_lowered_as,
+    has_high_types,
+    high_type,
+    high_value,
+    is_high,
+    is_mutable,
+    is_write_only,
+    low_values,
+    lowered_to_arrays,
+    type_made_of,
+)
 from shardplan.compat.jaxprs import (
     Eqn,
     Jaxpr,
@@ -52,9 +65,12 @@ from shardplan.compat.jit import (
     call_compiled,
     clear_with_jax,
     dispatcher,
+    is_staging,
     is_under_checkify,
     jit_options,
+    output_shardings,
     own_layout,
+    untransformed,
 )
 from shardplan.compat.lowerings import (
     lowered_module,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -61,6 +62,11 @@ def clear_with_jax(cache: Any) -> None:
     util.register_cache(cache, "shardplan.jit")
 
 
+def output_shardings(compiled: Any) -> list[Any]:
+    """Those of its results. The public property fails if the program also writes refs."""
+    return list(compiled._executable._out_shardings[: compiled.out_tree.num_leaves])
+
+
 def own_layout(x: Any) -> Any:
     """The memory order of an array or a shape, or None if it is its device's default."""
     if isinstance(x, jax.ShapeDtypeStruct):
@@ -80,6 +86,19 @@ def is_under_checkify() -> bool:
             return True
         trace = getattr(trace, "parent_trace", None)
     return False
+
+
+def is_staging() -> bool:
+    """Whether the caller is being traced to a jaxpr, as under ``jit`` but not a bare ``grad``."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not hasattr(trace, "frame"):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def untransformed() -> AbstractContextManager[None]:
+    """Run operations on concrete values at once, unseen by any transformation around them."""
+    return core.eval_context()
 
 
 def dispatcher(

@@ -326,7 +326,7 @@ class Program:
             if rewrites.unflattens:
                 unflatten(graph)
             notes.append(f"{len(graph.ops):,} operations")
-        graph.donated = self.donated
+        graph.donated = self.donated.union(self.refs)  # a ref is written in place
         # The search would otherwise save the cost of getting state back to where it started.
         graph.carried = self.kept if propagates else sorted({*self.kept, *self.state})
         topology = self.target.topology(mesh)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jax import tree_util
 
 from shardplan import compat
@@ -58,7 +59,7 @@ class PlanCache:
         self._entries: OrderedDict[Entry, int] = OrderedDict()
         """With the hashes of their keys, least recently used first."""
         self.offloaded: set[str] = set()
-        """The paths of the state that some plan has put on the host."""
+        """The paths of the state that some plan has on the host, and traced as on the device."""
         if options.plan is not None:
             saved = options.plan.record
             self.offloaded |= {saved.inputs[i].path for i, _ in saved.rewrites.offloaded_state}
@@ -122,6 +123,7 @@ class PlanCache:
     def _add(self, key: Any, solution: Solution, arguments: Arguments) -> Entry:
         entry, inputs = Entry(key, Runner(solution, arguments)), solution.program.inputs
         self.offloaded |= {inputs[i].path for i, _ in solution.problem.rewrites.offloaded_state}
+        self.offloaded |= _fetched_whole(solution)
         if entry.runner.is_self_contained:
             self._entries[entry] = hash(key)
             if len(self._entries) > _MOST_PLANS:
@@ -130,3 +132,27 @@ class PlanCache:
                 if (oldest := next(alone, entry)) is not entry:
                     del self._entries[oldest]
         return entry
+
+
+def _fetched_whole(solution: Solution) -> set[str]:
+    """The paths of the arguments that are pinned to the host but came on the device, and that the
+    function only copies to the device. The same plan serves them when they come on the host."""
+    program, jaxpr = solution.program, solution.program.traced.jaxpr
+    given = zip(program.inputs, jaxpr.invars, solution.shardings(outputs=False))
+    paths = {
+        id(var): port.path
+        for port, var, sharding in given
+        if sharding.memory_kind == "pinned_host" and compat.is_on_device(var.aval)
+    }
+    if not paths:
+        return set()
+    others = set(map(id, jaxpr.outvars))
+    for eqn in jaxpr.eqns:
+        targets = eqn.params["devices"] if eqn.primitive is jax.lax.device_put_p else ()
+        if not (targets and all(map(_is_device_memory, targets))):
+            others.update(map(id, eqn.invars))
+    return {path for key, path in paths.items() if key not in others}
+
+
+def _is_device_memory(target: Any) -> bool:
+    return target == jax.memory.Space.Device or getattr(target, "memory_kind", None) == "device"

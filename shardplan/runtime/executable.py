@@ -99,7 +99,7 @@ class Executable:
 
     def _structured(self, leaves: Sequence[Any]) -> Any:
         results = self._program.traced.results
-        return results.fill(leaves) if results.updated else results.fill(leaves)[0]
+        return results.fill(leaves) if results.replaced else results.fill(leaves)[0]
 
 
 def compiler_options(solution: Solution) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from shardplan.runtime import processes
 from shardplan.runtime.computation import Computation
 from shardplan.runtime.executable import Executable, compiler_options
 from shardplan.trace.arguments import Arguments
+from shardplan.trace.tracing import call_flat
 
 
 class Runner:
@@ -83,17 +84,26 @@ class Runner:
         avals = self.program.traced.jaxpr.out_avals
         return list(map(compat.abstract_argument, avals, self.out_shardings))
 
-    def _jitted(self, compute: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    def _jitted(self, compute: Callable[..., list[Any]], **options: Any) -> Callable[..., Any]:
         def named(*operands: Any) -> list[Any]:
             return compute(*operands)
 
         named.__name__ = named.__qualname__ = self.program.options.name
-        return jax.jit(named, inline=self.program.options.inline)
+        return jax.jit(named, inline=self.program.options.inline, **options)
 
     @cached_property
     def _nested(self) -> Callable[..., list[Any]]:
-        """For calls under a transformation or a NaN check, and with refs. Nothing is donated."""
+        """For calls under a transformation or a NaN check. Nothing is donated."""
         return self._jitted(self._computation.planned)
+
+    @cached_property
+    def _with_refs(self) -> Callable[..., list[Any]]:
+        """For a call with refs that no transformation encloses."""
+        return self._jitted(
+            self._computation.planned,
+            donate_argnums=sorted(self.program.donated.difference(self.program.refs)),
+            compiler_options=self.compiler_options or None,
+        )
 
     @cached_property
     def _checkified(self) -> Callable[..., list[Any]]:
@@ -129,7 +139,8 @@ class Runner:
         if not any(self._pinned_layouts):
             return {}
         skeleton, formats = self.program.signature.skeleton, self.compiled(arrays).input_formats
-        wanted = skeleton.arrays_among(skeleton.whole.flatten_up_to(formats))
+        places = tree_util.tree_structure(skeleton.fill(range(len(arrays)), bare=True))
+        wanted = places.flatten_up_to(formats)
         return {
             index: wanted[index]
             for index, x in enumerate(arrays)
@@ -139,12 +150,12 @@ class Runner:
         }
 
     def _runs_compiled(self) -> bool:
-        is_debugging = jax.debug_nans.value or jax.debug_infs.value
-        return not (compat.is_tracing() or self.program.refs or is_debugging)
+        return _is_outermost() and not self.program.refs
 
     def takes_as_they_are(self, arguments: Arguments) -> bool:
         """Whether the executable alone does the whole call."""
-        is_plain = not (arguments.objects or arguments.signature.skeleton.static)
+        skeleton = arguments.signature.skeleton
+        is_plain = not (arguments.objects or skeleton.static or skeleton.high)
         return (
             is_plain
             and self.program.traced.results.is_plain
@@ -154,14 +165,32 @@ class Runner:
         )
 
     def __call__(self, arguments: Arguments) -> Any:
+        traced, results = self.program.traced, self.program.traced.results
+        if self.program.refs or arguments.mutable:
+            arguments.check_unaliased(traced.refs)
+        if not traced.keeps_rules and compat.is_tracing():
+            return results.deliver(self._call_with_own_rules(arguments), arguments)
         arguments.check_usable()
-        results = self.program.traced.results
         if not self._runs_compiled():
-            return results.deliver(self._call_nested(arguments.arrays), arguments.objects)
+            outputs = self.call_nested([*traced.refs, *arguments.arrays])
+            return results.deliver(results.values(outputs), arguments)
         outputs = self.call_compiled(arguments.arrays)
         if results.is_plain:
             return outputs
-        return results.deliver(tree_util.tree_leaves(outputs), arguments.objects)
+        return results.deliver(results.values(tree_util.tree_leaves(outputs)), arguments)
+
+    def _call_with_own_rules(self, arguments: Arguments) -> list[Any]:
+        """Under a transformation, which needs the rules that the planned program has lost."""
+        traced = self.program.traced
+        with compat.ambient_mesh(traced.ambient and self.mesh):
+            high = jax.make_jaxpr(lambda *xs: call_flat(arguments, list(xs))[1])(*arguments.values)
+        run = self._checkified if compat.is_under_checkify() else self._nested
+        types = [compat.high_type(x) or jax.typeof(x) for x in arguments.values]
+        low = jax.make_jaxpr(lambda *arrays: run(*traced.refs, *arrays))(
+            *(each for aval in types for each in aval.lo_ty())
+        )
+        mutable = [arguments.values[index] for index in arguments.mutable]
+        return compat.call_lowered_as(high, low, arguments.values) + mutable
 
     def call_compiled(self, arrays: Sequence[Any]) -> Any:
         self._prepare()
@@ -171,7 +200,12 @@ class Runner:
         args, kwargs = self.program.signature.skeleton.fill(placed, bare=True)
         return self.compiled(placed)(*args, **kwargs)
 
-    def _call_nested(self, arrays: list[Any]) -> list[Any]:
+    def call_nested(self, operands: list[Any]) -> list[Any]:
+        """Run the plan under ``jax.jit``, on the closed-over refs and the arguments' arrays."""
+        first = len(self.program.traced.refs)
+        arrays = operands[first:]
+        if _is_outermost():
+            self._prepare()
         tracers = [x for x in arrays if isinstance(x, compat.Tracer)]
         is_eager = not compat.is_tracing() or any(
             x.to_concrete_value() is not None for x in tracers
@@ -180,22 +214,32 @@ class Runner:
             meshes.require_runnable(self.mesh, self.program.options.name)
         if isinstance(self.mesh, Mesh):
             arrays = self._placed(arrays)
-        operands = [*self.program.traced.refs, *arrays]
+        operands = [*operands[:first], *arrays]
         # A ref cannot be moved, so one that lies elsewhere is stood in for by a copy on the mesh.
         shardings = self.solution.shardings(outputs=False) if self.program.refs else []
         strays = {
             index: operands[index]
             for index in self.program.refs
-            if not compat.is_tracing() and not _lies_as(operands[index], shardings[index])
+            if not compat.is_staging()
+            and not isinstance(operands[index], compat.Tracer)
+            and not _lies_as(operands[index], shardings[index])
         }
         for index, ref in strays.items():
-            operands[index] = jax.new_ref(jax.device_put(ref[...], shardings[index]))
-        outputs = (self._checkified if compat.is_under_checkify() else self._nested)(*operands)
+            with compat.ambient_mesh(None), compat.untransformed():
+                operands[index] = jax.new_ref(jax.device_put(ref[...], shardings[index]))
+        run = self._with_refs if _is_outermost() else self._nested
+        outputs = (self._checkified if compat.is_under_checkify() else run)(*operands)
         for index, ref in strays.items():
-            ref[...] = jax.device_put(operands[index][...], ref.sharding)
+            with compat.ambient_mesh(None), compat.untransformed():
+                ref[...] = jax.device_put(operands[index][...], ref.sharding)
         if compat.is_tracing():
             return outputs
         return list(map(_as_pinned, outputs, self.program.outputs, self.out_shardings))
+
+
+def _is_outermost() -> bool:
+    """Whether no transformation and no NaN check encloses the call, so that it may donate."""
+    return not (compat.is_tracing() or jax.debug_nans.value or jax.debug_infs.value)
 
 
 def _as_pinned(x: Any, port: BoundaryPin, sharding: NamedSharding) -> Any:

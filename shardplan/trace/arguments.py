@@ -65,9 +65,9 @@ class CallSignature:
     objects: flax_adapter.Objects | None
     avals: tuple[Any, ...]
 
-    def rebuild(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
-        """The positional and keyword arguments with these arrays, and their ``nnx`` objects."""
-        tree = self.skeleton.fill(arrays)
+    def rebuild(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """The positional and keyword arguments with these values, and their ``nnx`` objects."""
+        tree = self.skeleton.with_values(values)
         objects: list[Any] = []
         if self.objects is not None:
             tree, objects = self.objects.restore(tree)
@@ -108,7 +108,10 @@ class Arguments:
         tree, objects, self.objects = flax_adapter.split_objects(
             (args, kwargs), (*args, *kwargs.values())
         )
-        self._skeleton, self.arrays = trees.take_apart(tree)
+        self._skeleton, self.values = trees.take_apart(tree)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in self.values):
+            self._skeleton, self.values = trees.take_apart(flax_adapter.with_abstract_refs(tree))
+        self.arrays = self._skeleton.arrays(self.values)
         self._check_hashable()
         avals = tuple(map(self._aval, range(len(self.arrays))))
         if offloaded:
@@ -172,6 +175,26 @@ class Arguments:
     def donated(self) -> frozenset[int]:
         flags = [flag for _, tree, flag in self.parts for _ in tree_util.tree_leaves(tree)]
         return frozenset(index for index, flag in enumerate(flags) if flag)
+
+    @cached_property
+    def mutable(self) -> list[int]:
+        """The indices of the values whose hijax type is mutable, such as a ``Box``."""
+        return [index for index, kind in self._skeleton.high if compat.is_mutable(kind.aval)]
+
+    def check_unaliased(self, closed_over: Sequence[Any]) -> None:
+        """Refuse a ref or a mutable value that comes twice, since one update would be lost."""
+        spans = self._skeleton.spans(self.values)
+        places = [(x, i) for i, x in enumerate(self.arrays) if isinstance(x, jax.Ref)]
+        places += [(self.values[i], spans[i].start if spans[i] else None) for i in self.mutable]
+        seen = set(map(id, closed_over))
+        for x, index in places:
+            if id(x) in seen:
+                raise ShardplanError(
+                    f"{'An argument' if index is None else f'Argument {self.paths[index]}'} is a "
+                    f"{type(x).__name__} that {self.function.name} also gets as another argument, "
+                    "or closes over. Give it to the function once."
+                )
+            seen.add(id(x))
 
     def check_sizes(self) -> None:
         for path, aval in zip(self.paths, self.signature.avals):

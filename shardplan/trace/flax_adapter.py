@@ -10,10 +10,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 from jax import tree_util
 from jax.experimental.layout import Format
 from jax.sharding import NamedSharding, PartitionSpec
 
+from shardplan import compat
 from shardplan.errors import ShardplanError
 
 
@@ -30,6 +32,29 @@ def is_box(x: Any) -> bool:
     """Whether ``x`` is an ``nnx.Variable``, or linen's wrapper for a partitioned parameter."""
     linen = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
     return isinstance(x, linen) or (_nnx() is not None and isinstance(x, _nnx().Variable))
+
+
+def boxed_like(value: Any, array: Any) -> Any:
+    """``array``, in an ordinary variable with the metadata of ``value`` if that is a variable."""
+    if _nnx() is None or not isinstance(value, _nnx().Variable):
+        return array
+    metadata = value.get_metadata() | {"hijax": False, "ref": False}
+    return value.var_type.from_metadata(array, metadata)
+
+
+def with_abstract_refs(tree: Any) -> Any:
+    """``nnx.eval_shape`` gives a Ref variable the shape of an array. This makes it a ref's."""
+
+    def as_ref(x: Any) -> Any:
+        if not isinstance(x, jax.ShapeDtypeStruct):
+            return x
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding, is_ref=True)
+
+    def mend(x: Any) -> Any:
+        has_ref = _nnx() is not None and isinstance(x, _nnx().Variable) and x.ref
+        return tree_util.tree_map(as_ref, x) if has_ref else x
+
+    return tree_util.tree_map(mend, tree, is_leaf=is_box)
 
 
 def axis_rules() -> Any:
@@ -74,7 +99,8 @@ def _spec_of(box: Any) -> PartitionSpec | None:
         if spec is None:
             return None
         if not isinstance(spec, NamedSharding):  # its names may be logical ones
-            spec = tree_util.tree_leaves(_nnx().get_partition_spec(box))[0]
+            ordinary = boxed_like(box, box.get_raw_value())  # Flax would put the spec in a ref
+            spec = tree_util.tree_leaves(_nnx().get_partition_spec(ordinary))[0]
         return spec.spec if isinstance(spec, NamedSharding) else spec
     spmd = sys.modules.get("flax.linen.spmd")
     if spmd is not None and isinstance(box, spmd.LogicallyPartitioned):
@@ -136,7 +162,8 @@ class Objects:
         """``tree``, as :func:`split_objects` left it, with new objects; and those objects."""
         leaves = self.structure.flatten_up_to(tree)
         states = {i: leaves[place] for i, place in enumerate(self.places)}
-        objects = _nnx().merge(self.graphdef, _nnx().State(states), copy=True)
+        # A copy of a variable would have a new ref, and the caller would never see it written.
+        objects = _nnx().merge(self.graphdef, _nnx().State(states), copy=False)
         for place, node in zip(self.places, objects):
             leaves[place] = node
         return self.structure.unflatten(leaves), list(objects)
@@ -181,17 +208,18 @@ class Mutations:
 
         Those that have not changed are left out, unless the id of a leaf is in ``must_return``.
         """
-        paths, entries, replaced = [], [], []
+        paths, entries, replaced, changed = [], [], [], {}
         for path, entry in _entries(self._objects).items():
             new, structure = tree_util.tree_flatten(entry)
             old, before = self._old.get(path, ([], None))
             old = old if len(old) == len(new) else [None] * len(new)
-            is_set = any(a is not b or id(a) in must_return for a, b in zip(old, new))
-            if is_set or before is None or structure != before:
+            if before is None or structure != before or any(a is not b for a, b in zip(old, new)):
+                changed[path] = entry
+            if path in changed or not must_return.isdisjoint(map(id, old)):
                 paths.append(path)
                 entries.append(entry)
                 replaced += old
-        self._rehearse(paths, entries)
+        self._rehearse(list(changed), list(changed.values()))
         return paths, entries, replaced
 
     def _rehearse(self, paths: list[Any], entries: list[Any]) -> None:
@@ -215,7 +243,12 @@ def _entries(objects: list[Any]) -> dict[Any, Any]:
 
 
 def write_back(objects: list[Any], paths: list[Any], entries: list[Any]) -> None:
-    state = _nnx().from_flat_state(list(zip(paths, entries)))
+    updates = list(zip(paths, entries))
+    if any(isinstance(entry, compat.Tracer) for entry in entries):
+        # A donated hijax variable comes back unchanged, and its tracer may be immutable.
+        present = _entries(objects)
+        updates = [(path, entry) for path, entry in updates if present.get(path) is not entry]
+    state = _nnx().from_flat_state(updates)
     for index, node in enumerate(objects):
         if index in state:
             _nnx().update(node, state[index])

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
+from shardplan.sharding.partition_spec import AnyMesh
+from shardplan.trace import calls
 
 
 class Remesher:
@@ -58,3 +60,27 @@ class Remesher:
             moved = map(self._param, value)
             return type(value)(*moved) if hasattr(value, "_fields") else tuple(moved)
         return self.jaxpr(value) if compat.is_jaxpr(value) else value
+
+
+def on_mesh_of_size(jaxpr: Jaxpr, mesh: AnyMesh | None) -> Jaxpr:
+    """``jaxpr``, with ``mesh`` in place of any mesh of another size that a constraint brought in.
+
+    JAX traces what follows from a constraint under that constraint's mesh, and cannot lower an
+    equation under a mesh of another size than the program's. None stands for a size not yet chosen.
+    """
+    target = AbstractMesh((), ()) if mesh is None else mesh.abstract_mesh
+
+    def is_foreign(other: AnyMesh) -> bool:
+        return not (other.empty or other.manual_axes) and other.size != target.size
+
+    given = (eqn.params.get("sharding") for eqn in calls.equations(jaxpr))
+    if not any(isinstance(each, NamedSharding) and is_foreign(each.mesh) for each in given):
+        return jaxpr
+    return _KeepingPins(lambda other: target if is_foreign(other) else other).jaxpr(jaxpr)
+
+
+class _KeepingPins(Remesher):
+    def sharding(self, sharding: NamedSharding) -> NamedSharding:
+        """What the user wrote keeps its mesh. JAX's own parameters name no axes and no devices."""
+        is_written = any(sharding.spec.partitions) or not isinstance(sharding.mesh, AbstractMesh)
+        return sharding if is_written else super().sharding(sharding)

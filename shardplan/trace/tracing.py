@@ -20,6 +20,7 @@ from shardplan.sharding.partition_spec import AnyMesh, only_axes, with_axis_type
 from shardplan.trace import flax_adapter, source, tags, trees, views
 from shardplan.trace.arguments import Arguments, declaration
 from shardplan.trace.explicit import to_auto_axes
+from shardplan.trace.remesh import on_mesh_of_size
 
 # JAX then credits what we add to a program, and its own errors, to the user's lines.
 source_info_util.register_exclusion(source.PACKAGE)
@@ -29,10 +30,10 @@ _OWN_MESH = "should match the mesh passed to shard_map"
 
 @dataclass(eq=False)
 class Results:
-    """How the flat outputs become the function's result and the updates to its ``nnx`` objects."""
+    """How the flat outputs become the function's result and the updates to its arguments."""
 
     skeleton: trees.Skeleton
-    """Of the pair (result, updated entries)."""
+    """Of the result, and of the updates: ``nnx`` entries, and then mutable hijax values."""
     count: int
     """How many outputs are the result's."""
     objects: flax_adapter.Objects | None
@@ -44,20 +45,30 @@ class Results:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.skeleton.static or self.objects or self.returned or self.updated)
+        has_others = self.skeleton.static or self.skeleton.high
+        return not (has_others or self.objects or self.returned or self.updated)
 
     def fill(self, outputs: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The result and the updated entries, with something for each output as their leaves."""
         return self.skeleton.fill(outputs[: self.count + len(self.replaced)], bare=True)
 
-    def deliver(self, arrays: Sequence[Any], objects: list[Any]) -> Any:
-        """Update the ``objects`` that were passed in, and give the result."""
-        if self.updated:
-            flax_adapter.write_back(objects, self.updated, self.skeleton.fill(arrays)[1])
-        return self.result(arrays, objects)
+    def values(self, outputs: Sequence[Any]) -> list[Any]:
+        return self.skeleton.values(outputs[: self.count + len(self.replaced)])
 
-    def result(self, arrays: Sequence[Any], objects: list[Any]) -> Any:
-        result, _ = self.skeleton.fill(arrays[: self.count + len(self.replaced)])
+    def deliver(self, values: Sequence[Any], arguments: Arguments) -> Any:
+        """Update the ``arguments`` in place, and give the result."""
+        result, updates = self.skeleton.with_values(values)
+        if self.updated:
+            flax_adapter.write_back(arguments.objects, self.updated, updates[: len(self.updated)])
+        for index, contents in zip(arguments.mutable, updates[len(self.updated) :]):
+            if contents is not arguments.values[index]:
+                compat.assign(arguments.values[index], contents)
+        return self._restored(result, arguments.objects)
+
+    def result(self, outputs: Sequence[Any], objects: list[Any]) -> Any:
+        return self._restored(self.skeleton.with_values(self.values(outputs))[0], objects)
+
+    def _restored(self, result: Any, objects: list[Any]) -> Any:
         if self.objects is not None:
             result = self.objects.restore(result)[0]
         if self.returned:
@@ -88,6 +99,11 @@ class Traced:
     """Of each output that ``results`` describes, the spec in its type if that has tags."""
     ambient: AnyMesh | None
     """The mesh under which the function could be traced."""
+    lowered: compat.Jaxpr | None
+    """If it uses hijax types, the function as JAX lowers it to arrays, with nothing else done."""
+    keeps_rules: bool
+    """Whether ``jaxpr`` has the function's derivatives. JAX drops custom ones when it lowers
+    hijax types, and when it turns refs into arrays."""
 
 
 def trace(
@@ -107,13 +123,36 @@ def trace(
         if mesh is None or has_tags:
             raise
         jaxpr, results, ambient = _trace_again(error, arguments, mesh, specs)
+    lowered = None
+    if compat.has_high_types(jaxpr):
+        _check_closure(jaxpr, arguments.function.name)
+        with compat.ambient_mesh(ambient):
+            jaxpr = lowered = compat.lowered_to_arrays(jaxpr)
     result_tags = [tags.tagged_spec(getattr(aval, "sharding", None)) for aval in jaxpr.out_avals]
-    jaxpr = views.on_devices_of(to_auto_axes(jaxpr), mesh)
+    jaxpr = on_mesh_of_size(views.on_devices_of(to_auto_axes(jaxpr), mesh), auto)
     with compat.ambient_mesh(auto):
         if mesh is not None and has_tags:
             jaxpr = tags.summing_terms(jaxpr, tagged, mesh)
-        jaxpr, refs = compat.without_refs(jaxpr)
-    return Traced(compat.without_dead_code(jaxpr), refs, results, result_tags, ambient)
+        pure, refs = compat.without_refs(jaxpr)
+    keeps_rules = lowered is None and (pure is jaxpr or not _has_custom_rules(jaxpr))
+    pure = compat.without_dead_code(pure)
+    return Traced(pure, refs, results, result_tags, ambient, lowered, keeps_rules)
+
+
+def _has_custom_rules(jaxpr: compat.Jaxpr) -> bool:
+    names = (eqn.primitive.name for eqn in compat.all_eqns(jaxpr))
+    return compat.is_high(jaxpr) or any(name.startswith("custom_") for name in names)
+
+
+def _check_closure(jaxpr: compat.Jaxpr, name: str) -> None:
+    """A plan holds what the function closes over as constants, so that must not change."""
+    for x in jaxpr.consts:
+        aval = compat.high_type(x)
+        if aval is not None and (compat.is_mutable(aval) or isinstance(x, compat.Tracer)):
+            raise ShardplanError(
+                f"{name} closes over a value of the hijax type {jax.typeof(x).str_short()} that is "
+                f"{'mutable' if compat.is_mutable(aval) else 'being traced'}. Pass it as an argument."
+            )
 
 
 def _trace_again(
@@ -148,6 +187,8 @@ def _trace_again(
 
 def _typed(aval: Any, mesh: AnyMesh | None, spec: PartitionSpec | None) -> Any:
     """As for an array on the mesh, so that an inner ``jit`` sees one type for equal operands."""
+    if compat.is_ref(aval):
+        return aval.update(inner_aval=_typed(aval.inner_aval, mesh, spec))
     if mesh is None or not isinstance(aval, compat.ShapedArray):
         return aval
     typed = PartitionSpec() if spec is None else only_axes(spec, mesh.explicit_axes)
@@ -169,23 +210,36 @@ def _trace(
     traced.__name__ = traced.__qualname__ = arguments.function.name
     vars(traced)["__signature__"] = declaration([part.name for part in arguments.parts])
     avals = [_typed(aval, mesh, spec) for aval, spec in zip(arguments.signature.avals, specs)]
-    args, kwargs = arguments.signature.skeleton.fill(avals, bare=True)
+    skeleton = arguments.signature.skeleton
+    types = skeleton.values(avals, bare=True)
     with compat.ambient_mesh(mesh):
+        for index, (aval, _) in skeleton.high:
+            if compat.is_mutable(aval):  # JAX reads its state from the value, and runs nothing
+                types[index] = arguments.values[index]
+            else:
+                types[index] = compat.type_made_of(aval, tree_util.tree_leaves(types[index]))
+        args, kwargs = skeleton.with_values(types, bare=True)
         return jax.make_jaxpr(traced)(*args, *(kwargs[name] for name in sorted(kwargs))), found[0]
 
 
-def call_flat(arguments: Arguments, arrays: list[Any]) -> tuple[Results, list[Any]]:
-    """Call the user's function on tracers, and gather all that comes out of it."""
-    args, kwargs, objects = arguments.signature.rebuild(arrays)
+def call_flat(arguments: Arguments, values: list[Any]) -> tuple[Results, list[Any]]:
+    """Call the user's function on tracers, and gather the values that come out of it.
+
+    JAX returns the contents of mutable hijax arguments by itself, so those are left out.
+    """
+    signature, name = arguments.signature, arguments.function.name
+    spans = signature.skeleton.spans(values)
+    args, kwargs, objects = signature.rebuild(values)
     mutations = flax_adapter.Mutations(objects) if objects else None
     result = arguments.function.fn(*args, **kwargs)
     updated: list[Any] = []
     entries: list[Any] = []
-    replaced: list[int | None] = []
+    old: list[Any] = []
+    mutable = [values[index] for index in arguments.mutable]
     if mutations is not None:
-        updated, entries, old = mutations.changes({id(arrays[i]) for i in arguments.donated})
-        index = {id(array): i for i, array in enumerate(arrays)}
-        replaced = [index.get(id(leaf)) for leaf in old]
+        consumed = {i for i in arguments.donated if not compat.is_ref(signature.avals[i])}
+        donated = {id(x) for x, span in zip(values, spans) if consumed.issuperset(span)}
+        updated, entries, old = mutations.changes(donated - set(map(id, mutable)))
         same = {id(node): i for i, node in enumerate(objects)}
         result = tree_util.tree_map(
             lambda x: _Same(same[id(x)]) if id(x) in same else x,
@@ -193,17 +247,26 @@ def call_flat(arguments: Arguments, arrays: list[Any]) -> tuple[Results, list[An
             is_leaf=lambda x: id(x) in same or flax_adapter.is_object(x),
         )
     result, made, _ = flax_adapter.split_objects(result)
-    skeleton, outputs = trees.take_apart((result, entries), _Same)
-    for place, leaf in enumerate(outputs):
-        if not trees.is_array(leaf) and not isinstance(leaf, trees.NUMBERS):
-            path = trees.named_paths("result", skeleton.fill(outputs, bare=True)[0])[place:]
+    skeleton, outputs = trees.take_apart((result, entries + mutable), _Same)
+    returned = outputs[: len(outputs) - len(mutable)]
+    for place, leaf in enumerate(returned):
+        is_mutable = compat.is_mutable(compat.high_type(leaf))
+        if is_mutable or not (trees.is_value(leaf) or isinstance(leaf, trees.NUMBERS)):
+            bare = skeleton.with_values(range(len(outputs)), bare=True)[0]
+            path = trees.named_paths("result", bare)[place:]
+            kind = f"mutable {jax.typeof(leaf).str_short()}" if is_mutable else type(leaf).__name__
             raise ShardplanError(
-                f"{path[0] if path else 'An nnx variable'} of {arguments.function.name} is a "
-                f"{type(leaf).__name__}. Return arrays, in containers that are pytrees."
+                f"{path[0] if path else 'An nnx variable'} of {name} is a {kind}. Return arrays, "
+                "in containers that are pytrees."
             )
+    span_of, new = dict(zip(map(id, values), spans)), skeleton.spans(outputs)
+    replaced: list[int | None] = []
+    for leaf, span in zip(old + mutable, new[len(new) - len(old) - len(mutable) :]):
+        before = span_of.get(id(leaf), ())
+        replaced += before if len(before) == len(span) else [None] * len(span)
     returns_same = any(kind is _Same for _, kind, _ in skeleton.static)
-    count = len(outputs) - len(replaced)
-    return Results(skeleton, count, made, returns_same, updated, replaced), outputs
+    count = sum(map(len, new)) - len(replaced)
+    return Results(skeleton, count, made, returns_same, updated, replaced), returned
 
 
 def _line(error: Exception) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import tree_util
 
+from shardplan import compat
+from shardplan.errors import ShardplanError
 from shardplan.trace import flax_adapter
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
@@ -24,35 +27,96 @@ def is_array(leaf: Any) -> bool:
     )
 
 
+def is_value(leaf: Any) -> bool:
+    """Whether it is an array, a ref or a value of a hijax type."""
+    return isinstance(leaf, ARRAYS) or compat.high_type(leaf) is not None or is_array(leaf)
+
+
+class HighType(NamedTuple):
+    """The type of a hijax value, which the planner sees as the arrays that it is made of."""
+
+    aval: Any
+    parts: Any
+    """The structure of the pytree of those arrays that stands for it in pins and paths."""
+
+    @classmethod
+    def of(cls, value: Any) -> HighType | None:
+        aval = compat.high_type(value)
+        if aval is None:
+            return None
+        if compat.is_write_only(aval):
+            raise ShardplanError(
+                f"A {jax.typeof(value).str_short()} cannot be passed through sp.jit, which would "
+                "lose what is written to it. Return those values, or keep them in a Box."
+            )
+        count = len(aval.lo_ty())
+        parts = flax_adapter.boxed_like(value, 0) if count == 1 else (0,) * count
+        return cls(aval, tree_util.tree_structure(parts))
+
+    def arrays(self, value: Any) -> list[Any]:
+        """The arrays of ``value``. A tracer has none until JAX lowers it, so it gives shapes."""
+        if not isinstance(value, compat.Tracer):
+            return compat.low_values(self.aval, value)
+        return [
+            compat.abstract_argument(low, low.sharding if any(low.sharding.spec) else None)
+            for low in self.aval.lo_ty()
+        ]
+
+
 @dataclass(frozen=True)
 class Skeleton:
-    """A pytree without its arrays. Equal skeletons trace alike."""
+    """A pytree without its arrays. Equal skeletons trace alike.
+
+    Its *values* are the leaves that are not static. Each is one array, unless it has a hijax type.
+    """
 
     whole: Any
     """The structure, with a place for every leaf."""
     static: tuple[tuple[int, type, Any], ...]
     """The place, type and value of each leaf that is not an array."""
+    high: tuple[tuple[int, HighType], ...] = ()
+    """The index among the values, and the type, of each hijax value."""
 
     def fill(self, arrays: Sequence[Any], *, bare: bool = False) -> Any:
-        """The tree with these arrays. A ``bare`` one has None for its other leaves."""
-        leaves = list(arrays)
+        """The tree with these arrays. A ``bare`` one has no other leaves: it has None for a static
+        one, and the arrays of a hijax value in its place."""
+        return self.with_values(self.values(arrays, bare=bare), bare=bare)
+
+    def values(self, arrays: Sequence[Any], *, bare: bool = False) -> list[Any]:
+        values = list(arrays)
+        for index, (aval, parts) in self.high:
+            span = slice(index, index + parts.num_leaves)
+            own = values[span]
+            values[span] = [parts.unflatten(own) if bare else compat.high_value(aval, own)]
+        return values
+
+    def spans(self, values: Sequence[Any]) -> list[range]:
+        """Where the arrays of each value are among all the arrays."""
+        counts = {index: kind.parts.num_leaves for index, kind in self.high}
+        ends = itertools.accumulate((counts.get(i, 1) for i in range(len(values))), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    def arrays(self, values: Sequence[Any]) -> list[Any]:
+        arrays = list(values)
+        for index, kind in reversed(self.high):
+            arrays[index : index + 1] = kind.arrays(values[index])
+        return arrays
+
+    def with_values(self, values: Sequence[Any], *, bare: bool = False) -> Any:
+        leaves = list(values)
         for place, _, value in self.static:
             leaves.insert(place, None if bare else value)
         return self.whole.unflatten(leaves)
 
-    def arrays_among(self, leaves: Sequence[Any]) -> list[Any]:
-        others = {place for place, _, _ in self.static}
-        return [leaf for place, leaf in enumerate(leaves) if place not in others]
-
 
 def take_apart(tree: Any, placeholder: type | tuple[()] = ()) -> tuple[Skeleton, list[Any]]:
-    """Every leaf but a ``placeholder`` must be an array or a number, as in ``jax.jit``.
+    """The skeleton and the values. Every leaf but a ``placeholder`` is a value, as in ``jax.jit``.
 
     Equinox has its own convention. Beside one of its modules, other leaves are static, and inside
     one so are numbers.
     """
     leaves, whole = tree_util.tree_flatten(tree)
-    dynamic = list(map(is_array, leaves))
+    dynamic = list(map(is_value, leaves))
     if not all(dynamic):
         module = getattr(sys.modules.get("equinox"), "Module", ())
         parts = tree_util.tree_leaves(tree, is_leaf=lambda x: isinstance(x, module))
@@ -63,8 +127,9 @@ def take_apart(tree: Any, placeholder: type | tuple[()] = ()) -> tuple[Skeleton,
         else:
             dynamic = [not isinstance(leaf, placeholder) for leaf in leaves]
     static = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if not dynamic[i])
-    skeleton = Skeleton(whole, static)
-    return skeleton, skeleton.arrays_among(leaves)
+    values = list(itertools.compress(leaves, dynamic))
+    high = tuple((i, kind) for i, kind in enumerate(map(HighType.of, values)) if kind is not None)
+    return Skeleton(whole, static, high), values
 
 
 def paths(tree: Any) -> list[tuple[str, ...]]:

@@ -39,11 +39,6 @@ def differences(
     """Mismatches first. Both runs are on copies, so no argument is consumed or updated."""
     program = runner.program
     mesh = meshes.require_runnable(runner.mesh, program.options.name)
-    if program.refs:
-        raise ShardplanError(
-            f"Cannot compare the values of {program.options.name}: running it would change its "
-            "refs. Compare a version that takes and returns their contents."
-        )
     for port in program.inputs + program.outputs:
         if port.is_unreduced:
             raise ShardplanError(
@@ -52,11 +47,16 @@ def differences(
             )
     arguments.check_usable()
     with compat.ambient_mesh(None):
-        arrays = [x if hasattr(x, "shape") else jnp.asarray(x) for x in arguments.arrays]
+        given = enumerate([*program.traced.refs, *arguments.arrays])
+        arrays = [x[...] if i in program.refs else x for i, x in given]
+        arrays = [x if hasattr(x, "shape") else jnp.asarray(x) for x in arrays]
         expected = _unsharded(program.traced.jaxpr, arrays, mesh)
-        donated = arguments.donated
-        copies = [x.copy() if i in donated else x for i, x in enumerate(arrays)]
-        actual = tree_util.tree_leaves(runner.call_compiled(copies))
+        copies = [x.copy() if i in program.donated else x for i, x in enumerate(arrays)]
+        if program.refs:
+            copies = [jax.new_ref(x) if i in program.refs else x for i, x in enumerate(copies)]
+            actual = runner.call_nested(copies) + [copies[i][...] for i in program.refs]
+        else:
+            actual = tree_util.tree_leaves(runner.call_compiled(copies))
         found = [
             _difference(port.path, _on_host(ours, mesh), _on_host(theirs, mesh), rtol, atol)
             for port, ours, theirs in zip(program.outputs, actual, expected, strict=True)

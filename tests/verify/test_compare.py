@@ -141,10 +141,21 @@ def test_values_need_arrays():
         sp.jit(product, mesh=MESH).verify(shaped(8, 16), W).compare_values()
 
 
-def test_values_are_not_compared_through_refs():
+def test_values_are_compared_through_refs_that_stay_as_they_were():
     ref = jax.new_ref(jax.device_put(X, NamedSharding(make_mesh(**MESH), P())))
-    with pytest.raises(sp.ShardplanError, match=r"would change its refs"):
-        sp.jit(lambda ref: ref[...] * 2, mesh=MESH).verify(ref).compare_values()
+    closed_over = jax.new_ref(X)
+
+    def double(ref):
+        ref[...] *= 2
+        closed_over[...] += ref[...]
+        return ref[...].sum()
+
+    values = sp.jit(double, mesh=MESH).verify(ref).compare_values().values
+    assert {v.path: v.matches for v in values} == dict.fromkeys(
+        ["result", "ref", "a closed-over ref"], True
+    )
+    assert (ref[...] == X).all()
+    assert (closed_over[...] == X).all()
 
 
 def test_verifying_needs_devices():

@@ -74,7 +74,7 @@ class Prober:
         self.rules: list[Rule] = [(name, axes) for name, axes in program.axis_rules or ()]
         """Those that were in force when the plan was made."""
         shapes = [compat.abstract_argument(aval, None) for aval in program.signature.avals]
-        args, kwargs, _ = program.signature.rebuild(shapes)
+        args, kwargs, _ = program.signature.rebuild(program.signature.skeleton.values(shapes))
         self._call = tuple(args), kwargs
         self.arguments = Arguments(program.options, *self._call)
         self._listener = _Listener()
