@@ -40,6 +40,7 @@ class Executable:
     @cached_property
     def traced(self) -> jax.stages.Traced:
         program, signature = self._program, self._program.signature
+        self._check_refs()
         ins = self._solution.shardings(outputs=False)[len(program.traced.refs) :]
         fixed = [layout if isinstance(layout, Layout) else None for layout in self._layouts]
         shapes = list(map(compat.abstract_argument, signature.avals, map(_format, fixed, ins)))
@@ -96,6 +97,17 @@ class Executable:
         lowered = self.lowered
         with stage("compile", self._program.options.name), _own_mesh():
             return lowered.compile()
+
+    def _check_refs(self) -> None:
+        mesh = self._solution.mesh
+        refs = [ref for ref in self._program.traced.refs if not isinstance(ref, compat.Tracer)]
+        held = [ref.sharding.device_set for ref in refs]
+        if isinstance(mesh, Mesh) and any(each != set(mesh.devices.flat) for each in held):
+            raise ShardplanError(
+                f"{self._program.options.name} closes over a ref on other devices than the plan's, "
+                "so it cannot be compiled ahead of a call. Create the ref on the mesh, or pass it "
+                "as an argument."
+            )
 
     def _structured(self, leaves: Sequence[Any]) -> Any:
         results = self._program.traced.results

@@ -149,9 +149,10 @@ def _check_closure(jaxpr: compat.Jaxpr, name: str) -> None:
     for x in jaxpr.consts:
         aval = compat.high_type(x)
         if aval is not None and (compat.is_mutable(aval) or isinstance(x, compat.Tracer)):
+            state = "mutable" if compat.is_mutable(aval) else "being traced"
             raise ShardplanError(
                 f"{name} closes over a value of the hijax type {jax.typeof(x).str_short()} that is "
-                f"{'mutable' if compat.is_mutable(aval) else 'being traced'}. Pass it as an argument."
+                f"{state}. Pass it as an argument."
             )
 
 

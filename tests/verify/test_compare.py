@@ -143,7 +143,7 @@ def test_values_need_arrays():
 
 def test_values_are_compared_through_refs_that_stay_as_they_were():
     ref = jax.new_ref(jax.device_put(X, NamedSharding(make_mesh(**MESH), P())))
-    closed_over = jax.new_ref(X)
+    closed_over, elsewhere = jax.new_ref(ref[...]), jax.new_ref(X)
 
     def double(ref):
         ref[...] *= 2
@@ -156,6 +156,8 @@ def test_values_are_compared_through_refs_that_stay_as_they_were():
     )
     assert (ref[...] == X).all()
     assert (closed_over[...] == X).all()
+    with pytest.raises(sp.ShardplanError, match=r"closes over a ref on other devices"):
+        sp.jit(lambda x: x + elsewhere[...], mesh=MESH).verify(X)
 
 
 def test_verifying_needs_devices():
