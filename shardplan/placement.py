@@ -30,7 +30,7 @@ def init(
     leaves, structure = tree_util.tree_flatten(dispatcher.call(*args, **kwargs))
     for index in contents.refs:  # one at a time, so that the state is never held twice
         leaves[index] = jax.new_ref(leaves[index])
-    tree = structure.unflatten(leaves)
+    tree = jax.tree.unflatten(structure, leaves)
     return tree if contents.objects is None else contents.objects.restore(tree)[0]
 
 
@@ -47,7 +47,8 @@ class _Contents:
         tree, self.objects, _ = flax_adapter.split_objects(self._make(*args, **kwargs))
         leaves, structure = tree_util.tree_flatten(tree)
         self.refs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref)]
-        return structure.unflatten(x[...] if isinstance(x, jax.Ref) else x for x in leaves)
+        contents = [x[...] if isinstance(x, jax.Ref) else x for x in leaves]
+        return jax.tree.unflatten(structure, contents)
 
 
 def initializer(

@@ -342,6 +342,24 @@ def test_a_ref_variable_is_pinned_by_its_metadata_and_counted_once():
     assert (model.kernel[...] == 0.5).all()
 
 
+def test_ref_variables_are_planned_from_shapes(tmp_path):
+    def create():
+        with nnx.var_defaults(ref=True):
+            return nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+
+    def decay(model):
+        model.kernel[...] *= 0.5
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), create())
+    step = sp.jit(decay, mesh=MESH, in_shardings=sp.by_path({"kernel": P("data")}))
+    step.plan(shapes).save(tmp_path / "plan.json")
+    plan = sp.load(tmp_path / "plan.json")
+    model = plan.init(create)
+    sp.jit(decay, plan=plan)(model)
+    assert model.kernel.get_raw_value().sharding.spec == P("data")
+    assert_close(model.kernel[...], create().kernel[...] / 2)
+
+
 def test_a_ref_that_comes_twice_is_refused():
     with nnx.var_defaults(ref=True):
         model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))

@@ -90,7 +90,7 @@ class Audit:
     def _placed(self, compiled: jax.stages.Compiled | None) -> list[Sharding]:
         """If the compiler did not finish, what is not pinned is as propagation has it."""
         if compiled is not None:
-            return [*compiled.input_shardings[0], *compat.output_shardings(compiled)]
+            return [*compat.input_shardings(compiled), *compat.output_shardings(compiled)]
         assert self._nearest is not None
         ins = self._nearest.shardings(outputs=False)[len(self._program.traced.refs) :]
         return [*ins, *self._nearest.shardings(outputs=True)]

@@ -65,6 +65,7 @@ from shardplan.compat.jit import (
     call_compiled,
     clear_with_jax,
     dispatcher,
+    input_shardings,
     is_staging,
     is_under_checkify,
     jit_options,

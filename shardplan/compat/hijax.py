@@ -13,6 +13,7 @@ import numpy as np
 from shardplan.compat.jaxprs import (
     Jaxpr,
     Primitive,
+    _opened,
     all_eqns,
     closed,
     evaluate,
@@ -30,7 +31,10 @@ def high_type(x: Any) -> Any:
     elif isinstance(x, _LOW) or type(x) not in core.pytype_aval_mappings:
         return None
     else:
-        aval = jax.typeof(x)
+        try:
+            aval = jax.typeof(x)
+        except (TypeError, ValueError):  # JAX registers some classes, such as str, to refuse them
+            return None
     if not aval.is_high:
         return None
     return core.cur_aval_qdd(x) if is_mutable(aval) else aval
@@ -70,7 +74,7 @@ def has_high_types(jaxpr: Jaxpr) -> bool:
 
 def is_high(jaxpr: Jaxpr) -> bool:
     """Whether it has hijax types or primitives."""
-    return getattr(jaxpr, "jaxpr", jaxpr).is_high
+    return _opened(jaxpr).is_high
 
 
 def type_made_of(aval: Any, avals: Sequence[Any]) -> Any:
@@ -97,9 +101,8 @@ def call_lowered_as(high: Jaxpr, low: Jaxpr, operands: Sequence[Any]) -> list[An
     """
     consts = [*low.consts, *high.consts]
     unread = [core.Var(var.aval) for var in low.constvars]
-    opened = getattr(high, "jaxpr", high)
     invars = [*unread, *high.constvars, *high.invars]
-    whole = make_jaxpr(invars, high.outvars, high.eqns, closed(opened.replace(constvars=[])))
+    whole = make_jaxpr(invars, high.outvars, high.eqns, closed(_opened(high).replace(constvars=[])))
     low = make_jaxpr([*low.constvars, *low.invars], low.outvars, low.eqns, low)
     results = _CALL.bind(*consts, *operands, high=whole, low=low, skip=(len(unread), len(consts)))
     # An operand that is returned stays the same object, so the caller can tell it is unchanged.

@@ -62,6 +62,12 @@ def clear_with_jax(cache: Any) -> None:
     util.register_cache(cache, "shardplan.jit")
 
 
+def input_shardings(compiled: Any) -> list[Any]:
+    """Those of its arguments. The public property fails if the program closes over refs."""
+    every = compiled._input_shardings_flat()
+    return list(every[len(every) - compiled.in_tree.num_leaves :])
+
+
 def output_shardings(compiled: Any) -> list[Any]:
     """Those of its results. The public property fails if the program also writes refs."""
     return list(compiled._executable._out_shardings[: compiled.out_tree.num_leaves])

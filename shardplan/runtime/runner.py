@@ -139,7 +139,7 @@ class Runner:
         if not any(self._pinned_layouts):
             return {}
         skeleton, formats = self.program.signature.skeleton, self.compiled(arrays).input_formats
-        places = tree_util.tree_structure(skeleton.fill(range(len(arrays)), bare=True))
+        places: Any = tree_util.tree_structure(skeleton.fill(range(len(arrays)), bare=True))
         wanted = places.flatten_up_to(formats)
         return {
             index: wanted[index]

@@ -184,6 +184,7 @@ class Arguments:
     def check_unaliased(self, closed_over: Sequence[Any]) -> None:
         """Refuse a ref or a mutable value that comes twice, since one update would be lost."""
         spans = self._skeleton.spans(self.values)
+        places: list[tuple[Any, int | None]]
         places = [(x, i) for i, x in enumerate(self.arrays) if isinstance(x, jax.Ref)]
         places += [(self.values[i], spans[i].start if spans[i] else None) for i in self.mutable]
         seen = set(map(id, closed_over))

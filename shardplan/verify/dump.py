@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from shardplan import compat
 from shardplan.errors import ShardplanError
 
 _DUMP = {
@@ -86,7 +87,7 @@ def peak_memory(compiled: jax.stages.Compiled) -> int | None:
     stats = compiled.memory_analysis()
     if stats is None:
         return None
-    first = jax.tree.leaves(compiled.input_shardings)[:1]
+    first = jax.tree.leaves(compat.input_shardings(compiled))[:1]
     if any(device.platform == "tpu" for sharding in first for device in sharding.device_set):
         # What the compiler holds against the chip's memory. Its temporaries overlap its results.
         return int(stats.peak_memory_in_bytes)

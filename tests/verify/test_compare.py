@@ -154,6 +154,7 @@ def test_values_are_compared_through_refs_that_stay_as_they_were():
     assert {v.path: v.matches for v in values} == dict.fromkeys(
         ["result", "ref", "a closed-over ref"], True
     )
+    assert "double" in str(sp.jit(double, mesh=MESH).audit(ref))
     assert (ref[...] == X).all()
     assert (closed_over[...] == X).all()
     with pytest.raises(sp.ShardplanError, match=r"closes over a ref on other devices"):
