@@ -17,6 +17,7 @@ from shardplan.compat.jaxprs import (
     all_eqns,
     closed,
     evaluate,
+    is_ref,
     make_jaxpr,
 )
 from shardplan.compat.private import core, partial_eval
@@ -35,9 +36,15 @@ def high_type(x: Any) -> Any:
             aval = jax.typeof(x)
         except (TypeError, ValueError):  # JAX registers some classes, such as str, to refuse them
             return None
-    if not aval.is_high:
+    if not _is_high_type(aval):
         return None
     return core.cur_aval_qdd(x) if is_mutable(aval) else aval
+
+
+def _is_high_type(aval: Any) -> bool:
+    """JAX 0.12.2 counts an unreduced array as high too, but the planner has rules for those."""
+    held = aval.inner_aval if is_ref(aval) else aval
+    return held.is_high and not isinstance(held, core.ShapedArray)
 
 
 def is_mutable(aval: Any) -> bool:
@@ -69,7 +76,8 @@ def has_high_types(jaxpr: Jaxpr) -> bool:
     if not is_high(jaxpr):
         return False
     used = (var for eqn in all_eqns(jaxpr) for var in (*eqn.invars, *eqn.outvars))
-    return any(var.aval.is_high for var in itertools.chain(jaxpr.constvars, jaxpr.invars, used))
+    every = itertools.chain(jaxpr.constvars, jaxpr.invars, used)
+    return any(_is_high_type(var.aval) for var in every)
 
 
 def is_high(jaxpr: Jaxpr) -> bool:
