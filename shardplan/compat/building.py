@@ -10,23 +10,28 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardplan.compat.jaxprs import Eqn, Jaxpr, Var
+from shardplan.compat.jaxprs import Eqn, Jaxpr, Var, call_eqn, scan_counts
 from shardplan.compat.meshes import ambient_mesh, traced_in_place_of
 from shardplan.compat.private import core
 
 
 def scan_eqn(
-    like: Eqn, body: Jaxpr, consts: int, invars: Sequence[Any], outvars: Sequence[Any]
+    like: Eqn,
+    body: Jaxpr,
+    consts: int,
+    invars: Sequence[Any],
+    outvars: Sequence[Any],
+    carried: int | None = None,
 ) -> Eqn:
-    """The scan ``like``, with as many carries as before but other constants and stacks."""
+    """The scan ``like``, with other operands. By default it has as many carries as before."""
     params = like.params | {"jaxpr": body}
+    carried = scan_counts(params)[1] if carried is None else carried
     if "num_consts" in params:
-        params["num_consts"] = consts
+        params |= {"num_consts": consts, "num_carry": carried}
     else:
-        carried = len(params["ft_in"].unpack()[1])
         sizes = consts, carried, len(invars) - consts - carried, len(outvars) - carried
         params |= _scan_trees(*sizes)
-    return like.replace(list(invars), list(outvars), params=params)
+    return like.replace(list(invars), list(outvars), params=params, effects=body.effects)
 
 
 @functools.cache
@@ -49,6 +54,16 @@ def _scan_trees(consts: int, carried: int, read: int, written: int) -> dict[str,
 def stack_of(var: Any, length: int) -> Any:
     """A new variable for what a scan makes of its body's result ``var``."""
     return Var(core.unmapped_aval(length, 0, var.aval))
+
+
+def jit_eqn(
+    near: Eqn, name: str, body: Jaxpr, invars: Sequence[Any], outvars: Sequence[Any]
+) -> Eqn:
+    """A plain call of ``body``, credited to ``near``'s line."""
+    any_call = jax.jit(lambda: lax.iota("int32", 1))
+    (like,) = traced_in_place_of(near.replace([]), any_call).eqns
+    call = call_eqn(like, body, invars, outvars)
+    return call.replace(params=call.params | {"name": name}, source_info=near.source_info)
 
 
 def barrier_eqn(near: Eqn, invars: Sequence[Any], outvars: Sequence[Any]) -> Eqn:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +64,12 @@ def function_of(jaxpr: Jaxpr) -> str:
     return _opened(jaxpr).debug_info.func_src_info
 
 
+def is_from_jax(jaxpr: Jaxpr) -> bool:
+    """Whether it was traced from a function that JAX itself defines."""
+    filename = _opened(jaxpr).debug_info.func_filename or ""
+    return filename.startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
 def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
     return getattr(jaxpr, "consts", ())
 
@@ -101,6 +108,12 @@ def with_eqns(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
 
 def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(_opened(jaxpr), consts_of(jaxpr), *args)
+
+
+def evaluate_with_consts(given: Mapping[int, Any], jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    """:func:`evaluate`, with other values for the constants that have these ids."""
+    consts = [given.get(id(const), const) for const in consts_of(jaxpr)]
+    return jax.core.eval_jaxpr(_opened(jaxpr), consts, *args)
 
 
 def splice(jaxpr: Jaxpr, *args: Any) -> list[Any]:
@@ -165,6 +178,21 @@ def tracing_for(avals: Iterable[Any]) -> Iterator[None]:
         config.auto_pcast(True),
     ):
         yield
+
+
+def avals_within(eqn: Eqn) -> Iterator[Any]:
+    """The types of all that ``eqn`` and its bodies read and write."""
+    inside = (inner for body in inner_jaxprs(eqn) for inner in all_eqns(body))
+    return (atom.aval for each in (eqn, *inside) for atom in (*each.invars, *each.outvars))
+
+
+def typed_as(x: Any, aval: Any) -> Any:
+    """``x`` in the dtype of ``aval``, and weakly typed if that is."""
+    if (x.dtype, jax.typeof(x).weak_type) == (aval.dtype, aval.weak_type):
+        return x
+    return jax.lax.convert_element_type_p.bind(
+        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+    )
 
 
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:

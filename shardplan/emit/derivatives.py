@@ -101,7 +101,7 @@ def with_original_derivative(
         return list(map(_as_partial_sum, results, map(count, strategy.partials)))
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        return wrapped(*primals), _push_forward(with_x64_kept(original), primals, tangents)
+        return wrapped(*primals), jvp_of(with_x64_kept(original), primals, tangents)[1]
 
     wrapped = jax.custom_jvp(step)
     wrapped.defjvp(jvp, symbolic_zeros=True)
@@ -118,11 +118,11 @@ def _as_partial_sum(total: Any, parts: int) -> Any:
     return total if parts == 1 else jnp.pad(total[None], [(0, parts - 1)] + [(0, 0)] * total.ndim)
 
 
-def _push_forward(fn: ArrayFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-    """The tangents of the results. An operand whose tangent is known to be zero stays constant."""
+def jvp_of(fn: ArrayFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """``jax.jvp``, in which an operand whose tangent is known to be zero stays constant."""
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | ad.Zero)]
     some_primals, some_tangents = ([side[i] for i in moving] for side in (primals, tangents))
-    return jax.jvp(_of_some(fn, primals, moving), some_primals, some_tangents)[1]
+    return jax.jvp(_of_some(fn, primals, moving), some_primals, some_tangents)
 
 
 def _of_some(fn: ArrayFunction, operands: Sequence[Any], which: Sequence[int]) -> ArrayFunction:
@@ -184,7 +184,7 @@ def _jvp(primals: Any, tangents: Any, *, exact: Jaxpr, plain: Jaxpr) -> tuple[An
     def push_forward(*operands: Any) -> list[Any]:
         given = dict(zip(moving, operands[len(primals) :]))
         every = [given.get(i, zero) for i, zero in enumerate(tangents)]
-        found = _push_forward(_function(plain), operands[: len(primals)], every)
+        _, found = jvp_of(_function(plain), operands[: len(primals)], every)
         return [found[i] for i in floats]
 
     found = dict(zip(floats, with_x64_kept(push_forward)(*primals, *(tangents[i] for i in moving))))

@@ -68,6 +68,7 @@ class LiveRecord(schema.Record):
             compiler_options=tuple(sorted(self._program.compiler.stated.items())),
             picked_sizes=self._program.picks_sizes,
             together=self._program.together,
+            counts_all_scans=True,
         )
 
     @cached_property

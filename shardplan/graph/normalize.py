@@ -29,7 +29,7 @@ from shardplan.sharding.axes import flat, mesh_axes, unused
 from shardplan.sharding.notation import bind
 from shardplan.sharding.partition_spec import from_partition_spec
 from shardplan.sharding.tensor import Sharding
-from shardplan.trace import calls, views
+from shardplan.trace import calls, explicit, views
 from shardplan.trace.source import line_of
 
 pin_p = compat.Primitive("shardplan_pin")
@@ -181,6 +181,9 @@ class _Normalizer:
                 governed = mesh_axes({n: size for n, size in self.mesh.items() if n in names})
                 dims = tuple(dim._replace(is_open=True) for dim in pin.dims)
                 pin = Sharding(dims, unused(governed, flat(pin.tiling)))
+            if mapped := eqn.params.get(explicit.MAPPED_DIMS):
+                opened = (dim._replace(is_open=True) for dim in pin.dims[:mapped])
+                pin = Sharding((*opened, *pin.dims[mapped:]))
         elif getattr(sharding, "is_fully_replicated", False):
             pin = self.sharding(eqn, PartitionSpec(), source)
         return eqn.replace([source], [target], pin_p, {"pin": pin}, frozenset())

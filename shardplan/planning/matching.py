@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardplan.record.schema import Listing
 from shardplan.rules import TRAITS
@@ -32,7 +32,7 @@ def result_rows(listing: Listing) -> list[list[int]]:
     return rows
 
 
-def signatures(listing: Listing) -> list[tuple[Hashable, ...]]:
+def signatures(listing: Listing) -> list[tuple[Any, ...]]:
     """Of each operation: its name, its operands' shapes, and its results' dtypes and shapes."""
     types = [listing.types[row.type][:2] for row in listing.values]
     return [
@@ -77,7 +77,9 @@ def _groups(listing: Listing, landmarks: dict[Hashable, int]) -> dict[Hashable, 
     """Operations that cannot be told apart, in order. ``landmarks`` numbers the heavy ones."""
     groups: dict[Hashable, list[int]] = {}
     latest = [_NOTHING] * len(listing.values)
-    described = zip(listing.operations, signatures(listing), result_rows(listing))
+    # Releases differ in how wide they hold the terms of a sum.
+    widthless = [(name, ins, tuple(s for _, s in outs)) for name, ins, outs in signatures(listing)]
+    described = zip(listing.operations, widthless, result_rows(listing))
     for index, (op, signature, results) in enumerate(described):
         feeding = [latest[row] for row in op.operands if row is not None]
         mark = max(feeding, default=_NOTHING)

@@ -198,7 +198,7 @@ class Program:
         held = self.together.held if self.together else 0
         return (self.stated_limit or int(self.hardware.memory)) - held
 
-    def among(self, together: Together, settled: Mapping[Side, Settled]) -> Program:
+    def among(self, together: Together | None, settled: Mapping[Side, Settled]) -> Program:
         """The same program, as one of several steps."""
         program = copy.copy(self)
         program.together, program.settled = together, settled

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from shardplan.planning.program import Program, Solution
+from shardplan.planning.program import Program, Settled, Solution
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.flattening import breaks_tiles
-from shardplan.rewrite.lanes import sharded_trips
+from shardplan.rewrite.lanes import independent_scans, keeps_derivative, sharded_trips
 from shardplan.sharding.partition_spec import AnyMesh
+from shardplan.sharding.tensor import Sharding
+
+_AS_TRACED = Rewrites(expands=True)
 
 
-def propagated(program: Program, mesh: AnyMesh) -> Solution:
+def propagated(
+    program: Program,
+    mesh: AnyMesh,
+    start: Rewrites = _AS_TRACED,
+    without_lanes: Collection[int] = (),
+) -> Solution:
+    """The scans at the places ``without_lanes`` stay as they are."""
+
     def solve(rewrites: Rewrites) -> Solution:
         problem = program.problem_on(mesh.shape, rewrites)
         return Solution(program, mesh, problem, problem.propagated(), may_take_detours=True)
@@ -20,21 +31,55 @@ def propagated(program: Program, mesh: AnyMesh) -> Solution:
         cost = solution.breakdown.cost
         return max(cost.peak_memory, program.memory_limit), cost.wire_bytes, cost.flops
 
-    best = solution = solve(Rewrites(expands=True))
+    best = solution = solve(start)
     # One rewrite can show the need for the next: the lanes of a scan shard what it saves for its
     # backward pass, which then wants lanes too.
-    while (rewrites := _wanted(solution)) != solution.problem.rewrites:
+    while (rewrites := _wanted(solution, without_lanes)) != solution.problem.rewrites:
         solution = solve(rewrites)
         best = min(solution, best, key=rank)
     return best
 
 
-def _wanted(solution: Solution) -> Rewrites:
+def keeps_derivatives(solution: Solution) -> bool:
+    """Whether the derivative of the planned program is known to be that of the written one.
+
+    For a step in parts it is not. A ``custom_vjp`` on a weight would get each part's term of the
+    gradient, and a tied maximum would be shared among the parts and not among the rows.
+    """
+    return _differentiable_rewrites(solution) == solution.problem.rewrites
+
+
+def _differentiable_rewrites(solution: Solution) -> Rewrites:
+    rewrites = solution.problem.rewrites
+    unsafe = _unsafe_lanes(solution.program) if rewrites.lanes else ()
+    lanes = tuple(pair for pair in rewrites.lanes if pair[0] not in unsafe)
+    return replace(rewrites.as_written(), lanes=lanes, offloaded_state=rewrites.offloaded_state)
+
+
+def _unsafe_lanes(program: Program) -> set[int]:
+    scans = independent_scans(program.traced.jaxpr)
+    return {index for index, scan in scans.items() if not keeps_derivative(scan)}
+
+
+def differentiable(solution: Solution) -> Solution:
+    """A plan that keeps derivatives, with the same shardings for the inputs and outputs."""
+    fixed = {
+        (is_output, index): Settled(Sharding.closed(tiling), False, False)
+        for is_output in (False, True)
+        for index, tiling in enumerate(solution.tilings(outputs=is_output))
+    }
+    program = solution.program.among(solution.program.together, fixed)
+    start = _differentiable_rewrites(solution)
+    return propagated(program, solution.mesh, start, _unsafe_lanes(program))
+
+
+def _wanted(solution: Solution, without_lanes: Collection[int]) -> Rewrites:
     graph, tilings, done = (
         solution.problem.graph,
         solution.proposed.tilings,
         solution.problem.rewrites,
     )
     lanes = sharded_trips(solution.program.traced.jaxpr, graph, tilings) | dict(done.lanes)
+    lanes = {index: count for index, count in lanes.items() if index not in without_lanes}
     unflattens = done.unflattens or breaks_tiles(graph, tilings)
     return replace(done, unflattens=unflattens, lanes=tuple(sorted(lanes.items())))

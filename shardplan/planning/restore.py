@@ -14,6 +14,7 @@ from shardplan.algorithms import Strategy, Unreduced
 from shardplan.errors import ShardplanError
 from shardplan.graph.ir import Op
 from shardplan.planning import matching
+from shardplan.planning.migration import rewrites_of
 from shardplan.planning.naming import source_of
 from shardplan.planning.program import Program, Solution
 from shardplan.record.fingerprint import fingerprint, release
@@ -43,13 +44,24 @@ def restore(program: Program, mesh: AnyMesh | int, plan: RecordedPlan) -> Soluti
         raise _other_mesh(origin, sizes, name, mesh_name(mesh.shape.items()))
     jaxpr = program.traced.jaxpr
     _check_types(origin, "argument", record.inputs, program.inputs, jaxpr.in_avals)
-    problem = program.problem_on(mesh.shape, record.rewrites)
+    is_identical = record.fingerprint == fingerprint(jaxpr)
+    rewrites = rewrites_of(record, jaxpr)
+    try:
+        problem = program.problem_on(mesh.shape, rewrites)
+    except ShardplanError as error:
+        if not is_identical or rewrites == rewrites.as_written():
+            raise
+        problem = program.problem_on(mesh.shape, rewrites.as_written())
+        warnings.warn(
+            f"{origin} rewrites {name} in a way that could change its results, so it runs as "
+            f"written, and may need more time and memory. {error} {_REPLAN}.",
+            stacklevel=2,
+        )
     graph, numbering = problem.graph, Numbering(problem.graph)
     undecided: list[Tiling] = [((),) * len(tensor.shape) for tensor in graph.tensors]
     solution = Solution(program, mesh, problem, Decisions(undecided, [None] * len(graph.ops)))
 
     saved, traced = record.listing, numbering.undecided()
-    is_identical = record.fingerprint == fingerprint(jaxpr)
     then, now = (
         _tracer(record.header.jax, record.header.shardplan),
         _tracer(jax.__version__, release()),

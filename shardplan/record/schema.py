@@ -52,6 +52,8 @@ class Header:
     picked_sizes: bool = False
     """Whether the search picked the mesh, so that a ``NamedSharding`` gives only axis names."""
     together: Together | None = None
+    counts_all_scans: bool = False
+    """Whether ``Rewrites.lanes`` gives places among all the scans, as it does from format 3."""
 
 
 @dataclass(frozen=True)

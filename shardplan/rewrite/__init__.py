@@ -21,7 +21,7 @@ class Rewrites:
     """Whether a primitive with no rule is planned through the function that it lowers to."""
     unflattens: bool = False
     lanes: tuple[tuple[int, int], ...] = ()
-    """For some of the independent scans: its place among them, and how many lanes it runs in."""
+    """For some scans with independent trips: its place among all scans, and its lanes."""
     microbatches: Split | None = None
     ignores_checkpoints: bool = False
     residuals: tuple[Residuals, ...] = ()

@@ -13,7 +13,7 @@ Lane ``i`` has trips ``2i`` and ``2i + 1``, which is the share of device ``i`` i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,22 +23,35 @@ from jax import lax
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.graph.ir import Graph
+from shardplan.rewrite.safety import Change, allows
 from shardplan.rules.linearity import may_reorder
-from shardplan.rules.registry import RULES, TRAITS
+from shardplan.rules.registry import TRAITS
 from shardplan.sharding.axes import Tiling, count, split
 from shardplan.trace import calls
 
-_BATCHED_AS_THEY_RUN = calls.FLATTENED_CALLS | {
-    *("custom_jvp_call", "custom_linear_solve", "remat2"),
-    *("scan", "while", "cond", "optimization_barrier", "reshard"),
-}
-"""Not a ``custom_vjp``: under ``vmap`` its rule may get the sum of all lanes' cotangents."""
+
+def scans_of(jaxpr: Jaxpr) -> list[Eqn]:
+    """All its scans. Plans refer to them by their place in this list."""
+    return [eqn for eqn in calls.equations(jaxpr) if eqn.primitive.name == "scan"]
 
 
-def independent_scans(jaxpr: Jaxpr) -> list[Eqn]:
-    """The scans that can be split into lanes. Plans refer to them by their place in this list."""
-    scans = (eqn for eqn in calls.equations(jaxpr) if eqn.primitive.name == "scan")
-    return [eqn for eqn in scans if _only_adds_up(eqn) and _may_be_batched(eqn.params["jaxpr"])]
+def independent_scans(jaxpr: Jaxpr) -> dict[int, Eqn]:
+    """The scans that can be split into lanes, by their places."""
+    return {
+        index: scan
+        for index, scan in enumerate(scans_of(jaxpr))
+        if only_adds_up(scan, may_reorder) and allows(scan, Change.MAP)
+    }
+
+
+def keeps_derivative(scan: Eqn) -> bool:
+    """Whether the derivative of the scan in lanes is that of the scan as written.
+
+    Its transpose adds up a cotangent for each constant, and the lanes reorder that sum too.
+    """
+    constants = [atom.aval for atom in scan.invars[: compat.scan_counts(scan.params)[0]]]
+    floats = (aval.dtype for aval in constants if jnp.issubdtype(aval.dtype, jnp.inexact))
+    return all(map(may_reorder, floats)) and allows(scan, Change.DIFFERENTIATE)
 
 
 def sharded_trips(jaxpr: Jaxpr, graph: Graph, tilings: Sequence[Tiling]) -> dict[int, int]:
@@ -50,14 +63,15 @@ def sharded_trips(jaxpr: Jaxpr, graph: Graph, tilings: Sequence[Tiling]) -> dict
             axes, _ = split(tilings[stack][0], graph.tensors[stack].shape[0])
             if axes:
                 lanes[op.eqn.outvars[0]] = max(count(axes), lanes.get(op.eqn.outvars[0], 1))
-    results = [eqn.outvars[0] for eqn in independent_scans(jaxpr)] if lanes else []
-    return {index: lanes[result] for index, result in enumerate(results) if result in lanes}
+    scans = independent_scans(jaxpr) if lanes else {}
+    return {k: lanes[scan.outvars[0]] for k, scan in scans.items() if scan.outvars[0] in lanes}
 
 
 def widest_lanes(jaxpr: Jaxpr, devices: int) -> dict[int, int]:
     """For each independent scan, the most lanes that both its trips and the devices divide into."""
-    lanes = (math.gcd(eqn.params["length"], devices) for eqn in independent_scans(jaxpr))
-    return {index: n for index, n in enumerate(lanes) if n > 1}
+    scans = independent_scans(jaxpr)
+    lanes = {index: math.gcd(scan.params["length"], devices) for index, scan in scans.items()}
+    return {index: n for index, n in lanes.items() if n > 1}
 
 
 def in_lanes(jaxpr: Jaxpr, lanes: Mapping[int, int]) -> Jaxpr:
@@ -65,9 +79,9 @@ def in_lanes(jaxpr: Jaxpr, lanes: Mapping[int, int]) -> Jaxpr:
     if not lanes:
         return jaxpr
     chosen = {
-        eqn.outvars[0]: lanes[index]
-        for index, eqn in enumerate(independent_scans(jaxpr))
-        if index in lanes and eqn.params["length"] % lanes[index] == 0
+        scan.outvars[0]: lanes[index]
+        for index, scan in independent_scans(jaxpr).items()
+        if index in lanes and scan.params["length"] % lanes[index] == 0
     }
 
     def rewrite(eqn: Eqn) -> Eqn:
@@ -77,8 +91,8 @@ def in_lanes(jaxpr: Jaxpr, lanes: Mapping[int, int]) -> Jaxpr:
     return calls.map_eqns(jaxpr, rewrite)
 
 
-def _only_adds_up(scan: Eqn) -> bool:
-    """Whether each carry is read only by the addition that gives its next value."""
+def only_adds_up(scan: Eqn, has_type: Callable[[Any], bool]) -> bool:
+    """Whether each carry has such a dtype, and is read only by the sum that replaces it."""
     body, (consts, carried) = scan.params["jaxpr"], compat.scan_counts(scan.params)
     if not scan.outvars or len(body.invars) == consts + carried:
         return False
@@ -89,28 +103,12 @@ def _only_adds_up(scan: Eqn) -> bool:
 
     for old, new in zip(body.invars[consts : consts + carried], body.outvars):
         found = list(readers(old))
-        if not may_reorder(old.aval.dtype):
+        if not has_type(old.aval.dtype):
             return False
         if len(found) != 1 or found[0] is None or not TRAITS[found[0].primitive.name].adds:
             return False
         if found[0].outvars[0] is not new or len(list(readers(new))) != 1:
             return False
-    return True
-
-
-def _may_be_batched(body: Jaxpr) -> bool:
-    """Whether ``vmap`` of it gives each lane what the body would give by itself."""
-    for eqn in calls.equations(body):
-        name = eqn.primitive.name
-        if name not in _BATCHED_AS_THEY_RUN and (name not in RULES or TRAITS[name].sees_batch):
-            return False
-        if eqn.effects or any(compat.is_rbg_key(atom.aval) for atom in eqn.invars):
-            return False
-        if name in ("cond", "while"):
-            # Batched, these run on lanes that do not need them, where a loop might never end.
-            inside = (inner for branch in calls.bodies(eqn) for inner in calls.equations(branch))
-            if any(inner.primitive.name == "while" for inner in inside):
-                return False
     return True
 
 
@@ -132,10 +130,12 @@ def _split(scan: Eqn, lanes: int) -> Eqn:
         xs = [in_turn(x) for x in operands[consts + carried :]]
         sums, ys = lax.scan(jax.vmap(trip), zeros, xs, reverse=params["reverse"])
         totals = [x + each.sum(0, x.dtype) for x, each in zip(first, sums)]
-        return totals + [y.swapaxes(0, 1).reshape(length, *y.shape[2:]) for y in ys]
+        stacks = [y.swapaxes(0, 1).reshape(length, *y.shape[2:]) for y in ys]
+        return [compat.typed_as(x, var.aval) for x, var in zip(totals + stacks, scan.outvars)]
 
     try:
-        (call,) = compat.traced_in_place_of(scan, jax.jit(scan_in_lanes)).eqns
+        with compat.tracing_for(compat.avals_within(scan)):
+            (call,) = compat.traced_in_place_of(scan, jax.jit(scan_in_lanes)).eqns
     except NotImplementedError:  # some primitive in the body has no rule for vmap
         return scan
     return call.replace(scan.invars, scan.outvars, source_info=scan.source_info)

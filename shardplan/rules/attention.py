@@ -37,15 +37,24 @@ def _mean_keys(queries: int, window: float) -> float:
     return window - window * window / (2 * queries)
 
 
-@rule(_ROLES, Traits(flops=_flops, tuned=True, decides=True), takes_empty_arrays=True)
+def _drops_out(signature: OpSignature) -> bool:
+    """cuDNN draws its dropout by place in the array, so other shapes would get another mask."""
+    return bool(signature.params.get("dropout_rate"))
+
+
+_TRAITS = Traits(
+    flops=_flops, tuned=True, decides=True, sees_batch=_drops_out, trusts_operands=True
+)
+
+
+@rule(_ROLES, _TRAITS, takes_empty_arrays=True)
 def attention(signature: OpSignature) -> Rule:
     """The batch and the heads pass through. Packed, paged and modified attention stay whole."""
     operands, results = (roles.split() for roles in _ROLES[signature.name])
     arrays = [(role, t.shape) for role, t in zip(operands + results, signature.tensors)]
     inputs, builder = len(operands), RuleBuilder(signature)
-    if len(signature.operands) != inputs or any(
-        0 not in s for role, s in arrays if role == "unused"
-    ):
+    is_modified = any(0 not in shape for role, shape in arrays if role == "unused")
+    if len(signature.operands) != inputs or is_modified or _drops_out(signature):
         return builder.build()
     heads = 2 if signature.params["layout"] == 0 else 1  # BTNH or BNTH
     query, key = signature.operands[0].shape, signature.operands[1].shape

@@ -11,9 +11,9 @@ from shardplan.rules.registry import rule
 from shardplan.rules.rule import OpClass, Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
 from shardplan.rules.structure import identity, whole
-from shardplan.rules.traits import Traits
+from shardplan.rules.traits import Traits, always
 
-_SEES_BATCH = Traits(sees_batch=True)
+_SEES_BATCH = Traits(sees_batch=always)
 
 rule(
     "nonbatchable nondifferentiable_backward nontraceable announce_jaxpr",

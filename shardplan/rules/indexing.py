@@ -109,9 +109,18 @@ def scatter(signature: OpSignature) -> Rule:
     return _indexed_rule(signature, writes=True)
 
 
+def _has_narrow_starts(signature: OpSignature) -> bool:
+    """Under ``vmap`` JAX clamps the starts in their own type, which the array's size may exceed."""
+    starts = signature.operands[len(signature.operands) - len(signature.operands[0].shape) :]
+    return any(start.itemsize < 4 for start in starts)
+
+
+_DYNAMIC = Traits(moves=True, sees_batch=_has_narrow_starts)
+
+
 @rule(
     "dynamic_slice",
-    Traits(fusion=FusionClass.PARTIAL_READ, moves=True, read_through=True, xla_loses_clamp=True),
+    replace(_DYNAMIC, fusion=FusionClass.PARTIAL_READ, read_through=True, xla_loses_clamp=True),
 )
 def dynamic_slice(signature: OpSignature) -> Rule:
     """Whole dimensions pass through; a sliced one is a reduction over masked shards."""
@@ -126,7 +135,7 @@ def dynamic_slice(signature: OpSignature) -> Rule:
     return builder.build(OpClass.SLICING, additive=has_zero(signature.results[0].dtype))
 
 
-@rule("dynamic_update_slice", Traits(fusion=FusionClass.ROOT, moves=True, in_place_update=1))
+@rule("dynamic_update_slice", replace(_DYNAMIC, fusion=FusionClass.ROOT, in_place_update=1))
 def dynamic_update_slice(signature: OpSignature) -> Rule:
     """The array passes through. So may a shorter dimension of the update, at a constant start."""
     builder = RuleBuilder(signature)

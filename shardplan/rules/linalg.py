@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from shardplan.rules.registry import names, rule
 from shardplan.rules.rule import Kind, Rule, RuleBuilder
@@ -10,9 +11,9 @@ from shardplan.rules.signature import OpSignature
 from shardplan.rules.traits import LocalShapes, Traits
 
 _ON_VECTORS = names("tridiagonal_solve lu_pivots_to_permutation")
-_LINALG = _ON_VECTORS | names("""
-    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr
-    schur svd symmetric_product triangular_solve tridiagonal
+_DIRECT = _ON_VECTORS | names("""
+    cholesky cholesky_update geqp3 geqrf hessenberg householder_product lu ormqr qr
+    symmetric_product triangular_solve tridiagonal
 """)
 
 
@@ -21,7 +22,11 @@ def _flops(signature: OpSignature, local: LocalShapes) -> float:
     return max(map(math.prod, local.shapes)) * min(signature.operands[0].shape[-2:])
 
 
-@rule(_LINALG, Traits(flops=_flops, decides=True, xla_gathers=True))
+_LINALG = Traits(flops=_flops, decides=True, xla_gathers=True)
+
+
+@rule(_DIRECT, _LINALG)
+@rule("eig eigh schur svd", replace(_LINALG, may_hang=True))
 def batched(signature: OpSignature) -> Rule:
     """Batch dimensions pass through, and each matrix stays whole."""
     rank = len(signature.operands[0].shape)

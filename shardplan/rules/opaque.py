@@ -6,17 +6,27 @@ from shardplan.rules.custom import written_rule
 from shardplan.rules.registry import describe, names, rule
 from shardplan.rules.rule import Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
-from shardplan.rules.traits import Traits
+from shardplan.rules.traits import Traits, always
 from shardplan.trace.calls import WITH_BODIES
 
-describe("ffi_call", Traits(landmark=True))
+describe("ffi_call", Traits(landmark=True, trusts_operands=True))
+describe("call_exported", Traits(holds_shapes=True))
 
 
 def _is_custom_call(signature: OpSignature) -> bool:
     return not signature.params["target_name"].startswith(("stablehlo.", "chlo."))
 
 
-@rule("stablehlo", Traits(flops_unknown=_is_custom_call, decides=True, xla_gathers=True))
+@rule(
+    "stablehlo",
+    Traits(
+        flops_unknown=_is_custom_call,
+        decides=True,
+        xla_gathers=True,
+        holds_shapes=True,
+        sees_batch=always,
+    ),
+)
 def kept(signature: OpSignature) -> Rule:
     """An operation of an exported module that is no primitive. A batch passes through."""
     if signature.params["rule"] is None:

@@ -55,6 +55,7 @@ def _ragged_dims(signature: OpSignature) -> dict[int, int]:
         landmark=True,
         decides=True,
         xla_gathers=True,
+        trusts_operands=True,
     ),
     takes_empty_arrays=True,
 )

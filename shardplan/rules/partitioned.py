@@ -13,7 +13,7 @@ from shardplan.log import LOGGER
 from shardplan.rules.registry import rule
 from shardplan.rules.rule import Factor, Kind, Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
-from shardplan.rules.traits import LocalShapes, Traits
+from shardplan.rules.traits import LocalShapes, Traits, always
 from shardplan.rules.work import hides_flops, jaxpr_flops
 from shardplan.sharding.axes import Axes, Tiling
 from shardplan.sharding.notation import bind
@@ -61,6 +61,8 @@ _TRAITS = Traits(
     flops_unknown=lambda signature: hides_flops(signature.params["call"]),
     decides=True,
     has_partitioner=True,
+    holds_shapes=True,
+    sees_batch=always,
 )
 
 

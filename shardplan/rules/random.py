@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from shardplan import compat
 from shardplan.rules.registry import rule
 from shardplan.rules.rule import Kind, Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
-from shardplan.rules.traits import FusionClass, Traits
+from shardplan.rules.traits import FusionClass, Traits, always
 
 
 def _is_counter_based(signature: OpSignature) -> bool:
@@ -14,8 +16,11 @@ def _is_counter_based(signature: OpSignature) -> bool:
     return not any(map(compat.is_rbg_key, signature.tensors))
 
 
-@rule("random_bits", Traits(fusion=FusionClass.SHUFFLE, xla_knows_positions=True))
-@rule("random_split raw_bits", Traits(xla_knows_positions=True))
+_KEYED = Traits(sees_batch=lambda signature: not _is_counter_based(signature))
+
+
+@rule("random_bits", replace(_KEYED, fusion=FusionClass.SHUFFLE, xla_knows_positions=True))
+@rule("random_split raw_bits", replace(_KEYED, xla_knows_positions=True))
 def draw(signature: OpSignature) -> Rule:
     """Keys pass through, and each shard draws its own part, unless the keys are ``rbg``."""
     keys, builder = len(signature.operands[0].shape), RuleBuilder(signature)
@@ -28,7 +33,7 @@ def draw(signature: OpSignature) -> Rule:
     return builder.build()
 
 
-@rule("random_seed random_fold_in")
+@rule("random_seed random_fold_in", _KEYED)
 def derive(signature: OpSignature) -> Rule:
     """Elementwise on keys, unless they are ``rbg``."""
     builder = RuleBuilder(signature)
@@ -39,7 +44,7 @@ def derive(signature: OpSignature) -> Rule:
     return builder.build()
 
 
-@rule("random_gamma random_poisson", Traits(expands=True))
+@rule("random_gamma random_poisson", replace(_KEYED, expands=True, may_hang=True))
 def rejection_sample(signature: OpSignature) -> Rule:
     """Planned as the loop that it lowers to. With ``rbg`` keys it stays whole."""
     builder = RuleBuilder(signature)
@@ -49,8 +54,8 @@ def rejection_sample(signature: OpSignature) -> Rule:
     return builder.build()
 
 
-@rule("rng_uniform", Traits(sees_batch=True, runs_once=True))
-@rule("rng_bit_generator", Traits(sees_batch=True))
+@rule("rng_uniform", Traits(sees_batch=always, runs_once=True))
+@rule("rng_bit_generator", Traits(sees_batch=always))
 def generator(signature: OpSignature) -> Rule:
     """XLA's own generators give other bits in pieces, so every device draws them all."""
     return RuleBuilder(signature).build()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from shardplan.rules.registry import rule
 from shardplan.rules.rule import OpClass, Rule, RuleBuilder
 from shardplan.rules.signature import CONSTRAINT, EDGE, INPUT, LINK, OUTPUT, OpSignature
-from shardplan.rules.traits import FusionClass, Traits, same_dims
+from shardplan.rules.traits import FusionClass, Traits, always, same_dims
 from shardplan.sharding.axes import count
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 
@@ -68,7 +68,7 @@ def collective(signature: OpSignature) -> Rule:
     return builder.build()
 
 
-@rule("pure_callback io_callback", Traits(host_result=True, sees_batch=True, runs_once=True))
+@rule("pure_callback io_callback", Traits(host_result=True, sees_batch=always, runs_once=True))
 def callback(signature: OpSignature) -> Rule:
     """The host needs all of each operand. Each device may be handed only its part of a result."""
     builder, shapes = RuleBuilder(signature), [tensor.shape for tensor in signature.results]
@@ -78,7 +78,7 @@ def callback(signature: OpSignature) -> Rule:
     return builder.build()
 
 
-@rule("debug_callback debug_print buffer_callback", Traits(sees_batch=True))
+@rule("debug_callback debug_print buffer_callback", Traits(sees_batch=always))
 @rule("axis_index platform_index create_token after_all dce_sink inspect_sharding")
 def whole(signature: OpSignature) -> Rule:
     """Needs all of each operand, or has none."""

@@ -94,12 +94,19 @@ class Traits:
     host_result: bool = False
     """One device gets its results from the host and hands them to the others."""
 
+    # For rewrites. See rewrite/safety.py.
     selects: bool = False
     """Its derivative finds what it picked by comparing its result with its operands, exactly."""
     runs_once: bool = False
     """It has no effect that JAX knows of, but a second run may give other results."""
-    sees_batch: bool = False
-    """Under ``vmap`` it does something else than run once for each lane."""
+    sees_batch: Callable[[OpSignature], bool] | None = None
+    """Whether under ``vmap`` this call does something else than run once for each lane."""
+    may_hang: bool = False
+    """It iterates until it converges, which on some values it may never do."""
+    trusts_operands: bool = False
+    """It is foreign code, which may crash on values that it was not written for."""
+    holds_shapes: bool = False
+    """Its parameters hold code for these very shapes, so it cannot run on a part."""
 
     # For the search, saved plans and reports.
     decides: bool = False
@@ -145,6 +152,11 @@ class Traits:
 
 
 PLAIN = Traits()
+
+
+def always(signature: OpSignature) -> bool:
+    """For ``Traits.sees_batch``, where the operands make no difference."""
+    return True
 
 
 def same_dims(signature: OpSignature, reversed_dims: frozenset[int]) -> frozenset[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -14,8 +14,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from shardplan import compat
 from shardplan.cost.problem import collector_paused
 from shardplan.emit import emit
+from shardplan.emit.derivatives import jvp_of
 from shardplan.log import stage
 from shardplan.planning.program import Solution
+from shardplan.planning.propagating import differentiable, keeps_derivatives
 from shardplan.sharding.partition_spec import AnyMesh, only_axes, to_partition_spec, with_axis_types
 from shardplan.trace import calls, explicit, tags
 
@@ -32,18 +34,42 @@ class Computation:
 
     def planned(self, *operands: Any) -> list[Any]:
         auto = self._auto_mesh(_is_on_a_mesh(operands))
-        return self._compute(self._jaxpr(auto), auto, compat.evaluate, operands)
+        return self._updating_refs(partial(self._with_written_derivative, auto), operands)
 
     def for_lowering(self, *operands: Any) -> list[Any]:
         """The same, but quicker to trace, where no transformation will follow."""
         auto = self._auto_mesh(caller_has_devices=True)
-        return self._compute(self._jaxpr(auto), auto, compat.splice, operands)
+        compute = partial(self._compute, self._jaxpr(auto), auto, compat.splice)
+        return self._updating_refs(compute, operands)
 
     def unplanned(self, *operands: Any) -> list[Any]:
         """The user's own operations, between the plan's shardings for arguments and results."""
         jaxpr = calls.map_eqns(self._program.traced.jaxpr, _checkable)
         auto = self._auto_mesh(_is_on_a_mesh(operands))
-        return self._compute(jaxpr, auto, compat.evaluate, operands)
+        return self._updating_refs(partial(self._compute, jaxpr, auto, compat.evaluate), operands)
+
+    @cached_property
+    def _differentiable(self) -> Computation:
+        return Computation(differentiable(self._solution))
+
+    def _with_written_derivative(self, auto: AnyMesh, values: list[Any]) -> list[Any]:
+        """Run the plan. If some rewrites may not be differentiated, derivatives go without them."""
+        if keeps_derivatives(self._solution):
+            return self._compute(self._jaxpr(auto), auto, compat.evaluate, values)
+        # A custom rule must take as operands the tracers that the function closes over.
+        closed = [x for x in self._program.traced.jaxpr.consts if isinstance(x, compat.Tracer)]
+
+        def compute(computation: Computation, *operands: Any) -> list[Any]:
+            given = dict(zip(map(id, closed), operands[len(values) :]))
+            run = partial(compat.evaluate_with_consts, given)
+            jaxpr = computation._jaxpr(auto)
+            return computation._compute(jaxpr, auto, run, list(operands[: len(values)]))
+
+        planned = jax.custom_jvp(partial(compute, self))
+        planned.defjvp(
+            lambda *pair: jvp_of(partial(compute, self._differentiable), *pair), symbolic_zeros=True
+        )
+        return planned(*values, *closed)
 
     def _auto_mesh(self, caller_has_devices: bool) -> AnyMesh:
         """The plan's mesh with Auto axes. If the caller's has other types, this one is abstract:
@@ -57,21 +83,22 @@ class Computation:
                 self._emitted[auto] = emit(self._solution.breakdown.schedule, auto)
         return self._emitted[auto]
 
-    def _compute(
-        self, jaxpr: compat.Jaxpr, auto: AnyMesh, run: Run, operands: Sequence[Any]
+    def _updating_refs(
+        self, compute: Callable[[list[Any]], list[Any]], operands: Sequence[Any]
     ) -> list[Any]:
         refs = self._program.refs
         values = [x[...] if i in refs else x for i, x in enumerate(operands)]
-        outputs = self._with_own_types(jaxpr, partial(self._evaluate, jaxpr, auto, run), values)
+        outputs = compute(values)
         returned = len(outputs) - len(refs)
         for index, contents in zip(refs, outputs[returned:]):
             operands[index][...] = contents
         return outputs[:returned]
 
-    def _with_own_types(
-        self, jaxpr: compat.Jaxpr, evaluate: Callable[..., list[Any]], values: list[Any]
+    def _compute(
+        self, jaxpr: compat.Jaxpr, auto: AnyMesh, run: Run, values: list[Any]
     ) -> list[Any]:
         """``jaxpr`` is for Auto axes, and the caller's mesh may have Explicit ones."""
+        evaluate = partial(self._evaluate, jaxpr, auto, run)
         if not self._mesh.explicit_axes:
             return evaluate(*values)
         ins, outs = (self._solution.shardings(outputs=side) for side in (False, True))

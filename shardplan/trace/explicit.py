@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax.sharding import AxisType, NamedSharding
+import jax.numpy as jnp
+from jax.interpreters import batching
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
@@ -15,14 +17,29 @@ REQUESTS = ("out_sharding", "sharding")
 """JAX leaves some of these empty but naming the mesh, which a ``shard_map`` would refuse."""
 
 
-def _stand_in(name: str) -> compat.Primitive:
+MAPPED_DIMS = "shardplan_mapped_dims"
+"""A stand-in's parameter: how many leading dimensions ``vmap`` has added. They are left open."""
+
+
+def _stand_in(name: str, key: str) -> compat.Primitive:
     """For JAX's primitive of this name, which would put Explicit axes back into the types."""
     primitive = compat.Primitive(name)
     primitive.def_abstract_eval(lambda aval, **_: aval)
+
+    def batch(_: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
+        (x,), (dim,) = operands, dims
+        if dim is None:
+            return primitive.bind(x, **params), None
+        params[key] = params[key].update(spec=PartitionSpec(None, *params[key].spec.partitions))
+        params[MAPPED_DIMS] = params.get(MAPPED_DIMS, 0) + 1
+        return primitive.bind(jnp.moveaxis(x, dim, 0), **params), 0
+
+    batching.fancy_primitive_batchers[primitive] = batch
     return primitive
 
 
-_RESHARD, _CONSTRAINT = _stand_in("reshard"), _stand_in("sharding_constraint")
+_RESHARD = _stand_in("reshard", "dst_sharding")
+_CONSTRAINT = _stand_in("sharding_constraint", "sharding")
 
 
 def is_stand_in(eqn: Eqn) -> bool:

@@ -7,11 +7,11 @@ reaches becomes a scan, and its partial sums become accumulators::
     g:[8,32]  = dot x^T (f h)       ->      g = scan(lambda g, x: g + dot x^T (f (dot x w))) 0 xs
     w'        = w - g                       w' = w - g
 
-    flat, preparing         the jaxpr as one list of equations
-    cuts, flows             how a primitive, and a body, run on a part
+    flat, preparing, tails  the jaxpr as one list of equations
+    cuts, terms, flows      how a primitive, and a body, run on a part
     phases                  which equations run in which loop
     batches, chunks         where to start
-    writing, loops          the new jaxpr, with `positions`, `kernels` and `derivatives`
+    writing, loops          the new jaxpr, with `positions` and `kernels`
 """
 
 from __future__ import annotations

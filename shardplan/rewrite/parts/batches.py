@@ -143,7 +143,7 @@ class _Trial:
 def _trials(analysis: Analysis, state: frozenset[int]) -> list[_Trial]:
     """The guesses that reach about as much work as any, best first."""
     if (MICROBATCH, state) not in analysis.found:
-        trials = list(_in_scope(analysis, 0, _data(analysis.flat, state)))
+        trials = _in_scope(analysis, 0, _data(analysis.flat, state))
         most = max((trial.reach for trial in trials), default=0)
         if not any(trial.is_good and 2 * trial.reach >= most for trial in trials):
             trials += _in_users_loop(analysis)
@@ -168,9 +168,10 @@ def _data(flat: Flat, state: Collection[int]) -> list[int]:
     return sorted(inputs, key=lambda index: flat.readers[flat.invars[index]][0])
 
 
-def _in_scope(analysis: Analysis, scope: int, inputs: Sequence[int]) -> Iterator[_Trial]:
+def _in_scope(analysis: Analysis, scope: int, inputs: Sequence[int]) -> list[_Trial]:
     flat = analysis.scopes[scope].flat
     returned = {(a.aval.shape, a.aval.dtype) for a in flat.outvars if hasattr(a.aval, "dtype")}
+    has_gradients = any(compat.is_transposed(e) for n in flat.nodes for e in (n.eqn, *n.calls))
     trials: list[_Trial] = []
     tried: Counter[object] = Counter()
     for index in inputs:
@@ -189,13 +190,19 @@ def _in_scope(analysis: Analysis, scope: int, inputs: Sequence[int]) -> Iterator
     def is_weight(trial: _Trial) -> bool:
         """A function that returns gradients has a result of each weight's type."""
         avals = [flat.invars[index].aval for index, _ in trial.inputs or trial.seed.seeds]
-        return all(
+        return has_gradients and all(
             (a.shape, a.dtype) in returned and jnp.issubdtype(a.dtype, jnp.inexact) for a in avals
         )
 
-    trials = list(itertools.filterfalse(is_weight, trials)) or trials
-    yield from trials
-    # Two towers that meet only in a contrastive loss each look like a batch of their own.
+    for group in (list(itertools.filterfalse(is_weight, trials)), trials):
+        found = [*group, *_joint(analysis, scope, group)]
+        if any(trial.is_good for trial in found):
+            break
+    return found
+
+
+def _joint(analysis: Analysis, scope: int, trials: Sequence[_Trial]) -> Iterator[_Trial]:
+    """Two towers that meet only in a contrastive loss each look like a batch of their own."""
     leading = [trial for trial in trials if trial.seed.seeds[0][1] == 0]
     for size in dict.fromkeys(trial.phases.size for trial in leading):
         alike = [trial for trial in leading if trial.phases.size == size]

@@ -18,8 +18,10 @@ from jax.sharding import NamedSharding, Sharding
 
 from shardplan.compat import Eqn
 from shardplan.rewrite.parts import kernels, positions
+from shardplan.rewrite.parts.terms import is_narrow, runs_on_terms
 from shardplan.rules import TRAITS, rule_for
-from shardplan.rules.linearity import adds_up, linear_in
+from shardplan.rules.linearity import adds_up
+from shardplan.rules.registry import names
 from shardplan.rules.rule import Kind, Rule
 from shardplan.rules.signature import CONSTRAINT, OpSignature
 from shardplan.rules.work import signature_of
@@ -64,9 +66,10 @@ MARKS = frozenset(["optimization_barrier", "device_put", "reshard"])
 """Each result is the operand in its place."""
 
 _COMBINED = {"reduce_max": "max", "reduce_min": "min", "reduce_or": "or", "reduce_and": "and"}
+_SCATTER_SUMS = names("scatter-add scatter-sub")
 _SOURCES = frozenset(["broadcast_in_dim", "iota", "empty"])
 """They can make a part of a dimension that no operand has."""
-_HOLD_WHOLE_SHAPES = frozenset(["custom_partitioning", "stablehlo", "call_exported"])
+_WIDENED = names("dot_general conv_general_dilated ragged_dot_general reduce_sum") | _SCATTER_SUMS
 _SHIFTS = frozenset(["concatenate", "split", "slice", "pad"])
 
 
@@ -77,9 +80,7 @@ def whole_way(eqn: Eqn) -> Way:
 def cut_way(eqn: Eqn, position: int, cut: Cut) -> Way | None:
     """How ``eqn`` runs if the operand, or counting on the result, at ``position`` is cut."""
     name, atoms = eqn.primitive.name, (*eqn.invars, *eqn.outvars)
-    if TRAITS[name].sees_batch or name in _HOLD_WHOLE_SHAPES or eqn.params.get("dropout_rate"):
-        return None
-    if not all(hasattr(atom.aval, "dtype") for atom in atoms):
+    if TRAITS[name].holds_shapes or not all(hasattr(atom.aval, "dtype") for atom in atoms):
         return None
     signature = signature_of(eqn)
     if name == "random_bits" and position == 1 and cut.dim >= eqn.invars[0].aval.ndim:
@@ -115,13 +116,18 @@ def cut_way(eqn: Eqn, position: int, cut: Cut) -> Way | None:
     elif factor.kind is Kind.REDUCTION and not any(results):
         if name in _COMBINED:
             return Way(tuple(operands), (Partial(_COMBINED[name]),), room)
-        if name in ("scatter-add", "scatter-sub") and operands[0] is None:
+        if name in _SCATTER_SUMS and operands[0] is None:
             operands[0] = SUM  # what it adds to counts once
         elif factor.positional:
             return None
-        if rule.additive and all(adds_up(var.aval.dtype) for var in eqn.outvars):
+        if rule.additive and all(_gives_terms(name, var.aval.dtype) for var in eqn.outvars):
             return Way(tuple(operands), (SUM,) * len(results), room)
     return None
+
+
+def _gives_terms(name: str, dtype: Any) -> bool:
+    """A kernel cannot be told to give its narrow result in float32."""
+    return adds_up(dtype) and (not is_narrow(dtype) or name in _WIDENED)
 
 
 def _shards(sharding: Sharding, dim: int) -> int:
@@ -192,11 +198,8 @@ def partial_way(eqn: Eqn, given: States) -> Way | None:
     kinds = {state for state in given if isinstance(state, Partial)}
     if kinds == {Partial(name)} and name != "add":
         return Way(given, (Partial(name),))
-    if kinds != {SUM} or not all(hasattr(x.aval, "dtype") for x in (*eqn.invars, *eqn.outvars)):
+    linear = runs_on_terms(eqn, terms) if kinds == {SUM} else None
+    if linear is None:
         return None
-    dtypes = ([atom.aval.dtype for atom in side] for side in (eqn.invars, eqn.outvars))
-    for linear in linear_in(name, *dtypes):
-        if terms <= set(linear):
-            operands = tuple(SUM if k in linear else None for k in range(len(given)))
-            return Way(operands, (SUM,) * len(eqn.outvars))
-    return None
+    operands = tuple(SUM if k in linear else None for k in range(len(given)))
+    return Way(operands, (SUM,) * len(eqn.outvars))

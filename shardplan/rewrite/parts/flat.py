@@ -21,6 +21,7 @@ from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal, Var
 from shardplan.rewrite.broadcasts import BroadcastSinker
 from shardplan.rewrite.parts.preparing import Preparer
+from shardplan.rewrite.safety import Change, allows
 from shardplan.rules import TRAITS
 from shardplan.rules.traits import LocalShapes
 from shardplan.rules.work import signature_of
@@ -43,11 +44,7 @@ class Node:
     def __post_init__(self) -> None:
         self.name: str = self.eqn.primitive.name
         self.reads = [atom for atom in self.eqn.invars if type(atom) is not Literal]
-        self.has_effects: bool = (
-            compat.has_side_effects(self.eqn)
-            or TRAITS[self.name].runs_once
-            or any(node.has_effects for body in self.bodies for node in body.nodes)
-        )
+        self.has_effects = not allows(self.eqn, Change.REPEAT)
         self.trips: int = self.eqn.params["length"] if self.name == "scan" else 1
         self.flops: float = self.trips * sum(body.flops for body in self.bodies)
         if (count := TRAITS[self.name].flops) is not None:

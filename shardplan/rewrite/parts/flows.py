@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardplan import compat
-from shardplan.compat import Literal, Var
+from shardplan.compat import Eqn, Literal, Var
 from shardplan.rewrite.parts import cuts
 from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State, States, Way
-from shardplan.rewrite.parts.flat import Flat, Node
+from shardplan.rewrite.parts.flat import Flat, Node, elements
 from shardplan.rewrite.parts.preparing import is_zero
 from shardplan.rules import TRAITS
+from shardplan.rules.traits import FusionClass
 
 Want = tuple[Var, State]
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
@@ -287,8 +288,46 @@ class Follower:
             for k in range(carried):
                 new[first + k] = _joined(node, ins[first + k], flow.outs[k]) or new[first + k]
             if tuple(new) == ins:
-                return flow
+                break
             ins = tuple(new)
+        for var, state in list(zip(body.invars, ins))[first : first + carried]:
+            if state == SUM and not _is_counted_once(body, var, body.outvars[:carried]):
+                raise Coupled(node, "lets a sum over the rows grow from trip to trip")
+        return flow
+
+
+def _is_counted_once(flat: Flat, term: Var, results: Sequence[Any]) -> bool:
+    """Whether no element of ``term`` reaches the ``results`` twice, as in ``t + t``."""
+    pending = [term]
+    while pending:
+        var = pending.pop()
+        readers = [flat.nodes[index] for index in flat.readers.get(var, ())]
+        if len(readers) + sum(atom is var for atom in results) > 1:
+            return False
+        for node in readers:
+            operands, outs = node.eqn.invars, node.eqn.outvars
+            place = next(k for k, atom in enumerate(operands) if atom is var) - len(operands)
+            if node.name in ("scan", "while"):  # its own carries have been checked
+                if place + len(operands) < _first_carry(node.eqn):
+                    return False
+            elif node.bodies:
+                if not all(_is_counted_once(b, b.invars[place], b.outvars) for b in node.bodies):
+                    return False
+            elif node.name == "cumsum" or (_copies(node) and elements(outs[0]) > elements(var)):
+                return False
+            pending += outs
+    return True
+
+
+def _first_carry(loop: Eqn) -> int:
+    if loop.primitive.name == "scan":
+        return compat.scan_counts(loop.params)[0]
+    return loop.params["cond_nconsts"] + loop.params["body_nconsts"]
+
+
+def _copies(node: Node) -> bool:
+    """Whether a result that is larger than an operand repeats that operand."""
+    return TRAITS[node.name].fusion in (FusionClass.REPEATED, FusionClass.ELEMENTWISE)
 
 
 def _only_cut(wants: Sequence[State]) -> State:

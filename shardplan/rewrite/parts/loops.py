@@ -23,6 +23,7 @@ from shardplan.compat import Eqn, Jaxpr, Var
 from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State
 from shardplan.rewrite.parts.flat import Flat, Node, Placed, assemble, in_calls
 from shardplan.rewrite.parts.phases import Loop, Phases
+from shardplan.rewrite.parts.terms import term_type
 from shardplan.rewrite.parts.writing import Parts, Writer, unfolded
 from shardplan.trace import calls
 
@@ -187,9 +188,7 @@ def in_stack(x: jax.Array, cut: Cut, parts: int) -> jax.Array:
 
 
 def start_of(like: Any, state: State) -> jax.Array:
-    dtype, value = like.dtype, 0
-    if state == SUM and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
-        dtype = np.dtype(np.float32)
+    dtype, value = term_type(like.dtype) if state == SUM else like.dtype, 0
     if isinstance(state, Partial) and state != SUM:
         value = _identity(state.combine, dtype)
     start = lax.full(like.shape, value, dtype)
@@ -213,7 +212,7 @@ def _identity(combine: str, dtype: Any) -> Any:
 def _combined(carry: jax.Array, term: jax.Array, state: State) -> jax.Array:
     if not isinstance(state, Partial):  # every part gives the same
         return term
-    return _COMBINE[state.combine](carry, lax.convert_element_type(term, carry.dtype))
+    return _COMBINE[state.combine](carry, term)
 
 
 def finished(x: jax.Array, like: Any, state: State) -> jax.Array:
@@ -223,9 +222,5 @@ def finished(x: jax.Array, like: Any, state: State) -> jax.Array:
         apart = lax.reshape(
             x, (*x.shape[: state.dim + 1], rest, state.stride, *like.shape[state.dim + 1 :])
         )
-        return lax.reshape(jnp.moveaxis(apart, 0, state.dim + 1), like.shape)
-    if x.dtype == like.dtype and not like.weak_type:
-        return x
-    return lax.convert_element_type_p.bind(
-        x, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None
-    )
+        x = lax.reshape(jnp.moveaxis(apart, 0, state.dim + 1), like.shape)
+    return compat.typed_as(x, like)

@@ -79,6 +79,8 @@ def bits(
     high, low = flat_index(0, first), flat_index(first, len(shape))
     if first:
         high, low = _multiply_add(high, math.prod(shape[first:]), low)
+    else:  # zeros, but vmap of the hash fails unless it maps both words
+        high = low & high
     a, b = threefry2x32_p.bind(*key, high, low)
     if width == 64:
         return (a.astype(dtype) << dtype.type(32)) | b.astype(dtype)

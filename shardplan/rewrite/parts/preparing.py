@@ -1,7 +1,8 @@
-"""Two things that tracing leaves in a form which hides that rows are independent.
+"""Three things that tracing leaves in a form which hides that rows are independent.
 
-One is a broadcast that ``jax.grad`` has hoisted out of a scan (broadcasts.py). The other is that
-``x[arange(B), y]`` may read any row, as far as its gather says. Its rows become a batch::
+One is a broadcast that ``jax.grad`` has hoisted out of a scan (broadcasts.py). Another is work on a
+finished gradient within a scan (tails.py). The third is that ``x[arange(B), y]`` may read any row,
+as far as its gather says. Its rows become a batch::
 
     gather x (concatenate (iota B) y)           ->     gather[batching_dims=(0,)] x y
 """
@@ -17,6 +18,7 @@ import numpy as np
 from shardplan import compat
 from shardplan.compat import Eqn, Literal, Var
 from shardplan.rewrite.broadcasts import BroadcastSinker
+from shardplan.rewrite.parts.tails import with_tail_apart
 from shardplan.rules.indexing import SCATTERS
 
 _INDEXED = frozenset(["gather", *SCATTERS.split()])
@@ -31,7 +33,12 @@ class Preparer:
         self._producer: dict[int, Eqn] = {}
 
     def prepared(self, eqn: Eqn) -> list[Eqn]:
-        eqns = self._batched(eqn) if eqn.primitive.name in _INDEXED else [self._sinker.sunk(eqn)]
+        if eqn.primitive.name in _INDEXED:
+            eqns = self._batched(eqn)
+        elif eqn.primitive.name == "scan":
+            eqns = with_tail_apart(self._sinker.sunk(eqn))
+        else:
+            eqns = [self._sinker.sunk(eqn)]
         self._producer.update((id(var), new) for new in eqns for var in new.outvars)
         return eqns
 

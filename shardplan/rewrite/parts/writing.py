@@ -14,11 +14,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal, Var
-from shardplan.rewrite.parts import derivatives, kernels, positions
-from shardplan.rewrite.parts.cuts import SUM, Cut, State, Way
-from shardplan.rewrite.parts.flat import Flat, Node, Placed, assemble, flatten
-from shardplan.rewrite.parts.flows import CUSTOM_CALLS, Flow, Follower, Needs
+from shardplan.rewrite.parts import kernels, positions
+from shardplan.rewrite.parts.cuts import MARKS, SUM, Cut, State, Way
+from shardplan.rewrite.parts.flat import Flat, Node, Placed, assemble
+from shardplan.rewrite.parts.flows import CUSTOM_CALLS, Flow, Needs
 from shardplan.rewrite.parts.preparing import is_zero
+from shardplan.rewrite.parts.terms import is_narrow, term_type
 from shardplan.trace import calls
 
 
@@ -33,9 +34,11 @@ class Parts:
         self._bodies: dict[tuple[Flow, bool], tuple[Jaxpr, bool]] = {}
 
     def aval(self, atom: Any, state: State) -> Any:
-        if not isinstance(state, Cut):
-            return atom.aval
-        return atom.aval.update(shape=state.shape(atom.aval.shape, self.count))
+        if isinstance(state, Cut):
+            return atom.aval.update(shape=state.shape(atom.aval.shape, self.count))
+        if state == SUM and is_narrow(atom.aval.dtype):
+            return atom.aval.update(dtype=term_type(atom.aval.dtype), weak_type=False)
+        return atom.aval
 
     def traced(self, site: Eqn, fn: Callable[..., Any], static: dict[str, Any]) -> Jaxpr:
         avals = [atom.aval for atom in (*site.invars, *site.outvars)]
@@ -59,16 +62,6 @@ class Parts:
             invars = [writer.number, *invars] if takes else invars
             self._bodies[flow, numbered] = assemble(invars, outvars, writer.placed, like), takes
         return self._bodies[flow, numbered]
-
-    def function(self, jaxpr: Jaxpr, ins: Sequence[State], outs: Sequence[State]) -> Jaxpr | None:
-        """``jaxpr`` for one part, taking its number first, if its results can come as ``outs``."""
-        flat = flatten(jaxpr)
-        flow = Follower(self.count).flow(flat, ins, outs)
-        # The flow makes a whole result a cut one only where it has the choice.
-        if flow.outs != tuple(outs):
-            return None
-        at = flat.nodes[0] if flat.nodes else None
-        return None if at is None else self.body(flow, jaxpr, at, True)[0]
 
 
 class Writer:
@@ -116,11 +109,18 @@ class Writer:
             made = self.add(
                 at, _part, [made, self._number()], aval, cut=state, parts=self.parts.count
             )
-        elif state == SUM and not is_zero(atom):
-            made = self.add(at, _once, [made, self._number()], aval)
+        elif state == SUM:
+            made = self._widened(made, at)
+            if not is_zero(atom):
+                made = self.add(at, _once, [made, self._number()], aval)
         if not is_literal:
             self.env[atom, state] = made
         return made
+
+    def _widened(self, atom: Any, at: Node) -> Any:
+        if not is_narrow(atom.aval.dtype):
+            return atom
+        return self.add(at, _as_term, [atom], self.parts.aval(atom, SUM))
 
     def run(self, flat: Flat, needs: Needs) -> None:
         for index, way in needs.steps:
@@ -148,19 +148,43 @@ class Writer:
         new = eqn.replace(operands, results)
         if way.bodies:
             new = self._with_bodies(node, way, new)
-        elif any(isinstance(state, Cut) for state in way.operands + way.results):
-            new = new.replace(params=eqn.params | _resized(eqn, way, new, count))
+        else:
+            if any(isinstance(state, Cut) for state in way.operands + way.results):
+                new = new.replace(params=eqn.params | _resized(eqn, way, new, count))
+            if SUM in way.results and node.name not in MARKS:
+                new = self._in_float32(node, new)
         self.placed.append(Placed(new, node.calls))
         return results
 
+    def _in_float32(self, node: Node, eqn: Eqn) -> Eqn:
+        """``eqn``, which makes terms, changed so that it rounds none to a narrow float."""
+        dtype, params = eqn.outvars[0].aval.dtype, eqn.params
+        if node.name == "convert_element_type":
+            return eqn.replace(params=params | {"new_dtype": dtype})
+        if not is_narrow(node.eqn.outvars[0].aval.dtype):
+            return eqn
+        if "preferred_element_type" in params:
+            return eqn.replace(params=params | {"preferred_element_type": dtype})
+        if "out_dtype" in params:
+            params = params | {"out_dtype": None}
+        eqn = eqn.replace([self._widened(x, node) for x in eqn.invars], params=params)
+        if "update_jaxpr" in params:  # a scatter's sum of two scalars, which has their type
+            scatter = lax.scatter_add if node.name == "scatter-add" else lax.scatter_sub
+            fn = functools.partial(scatter, dimension_numbers=params["dimension_numbers"])
+            wide = compat.traced_in_place_of(eqn, fn).eqns[-1].params["update_jaxpr"]
+            return eqn.replace(params=params | {"update_jaxpr": wide})
+        return eqn
+
     def _with_bodies(self, node: Node, way: Way, eqn: Eqn) -> Eqn:
         pairs = list(zip(way.bodies, calls.bodies(eqn)))
-        is_custom = node.name in CUSTOM_CALLS
-        numbered = is_custom or any(self.parts.body(*pair, node, False)[1] for pair in pairs)
+        numbered = any(self.parts.body(*pair, node, False)[1] for pair in pairs)
         bodies = [self.parts.body(*pair, node, numbered)[0] for pair in pairs]
-        if is_custom:
-            eqn = eqn.replace([self._number(), *eqn.invars])
-            return derivatives.custom_call(node, way, eqn, bodies[0], self.parts.function)
+        if node.name in CUSTOM_CALLS:
+            # Its rule is for the whole shapes. No rule is needed, since parts are never
+            # differentiated: see runtime/computation.py.
+            operands = [self._number(), *eqn.invars] if numbered else eqn.invars
+            name = bodies[0].debug_info.func_name
+            return compat.jit_eqn(eqn, name, bodies[0], operands, eqn.outvars)
         eqn = eqn.replace(params=calls.with_bodies(eqn, bodies))
         return _taking(eqn, self._number()) if numbered else eqn
 
@@ -231,3 +255,7 @@ def _part(x: jax.Array, number: jax.Array, cut: Cut, parts: int) -> jax.Array:
 def _once(x: jax.Array, number: jax.Array) -> jax.Array:
     """Terms whose sum is ``x``."""
     return lax.select(number == 0, x, jnp.zeros_like(x))
+
+
+def _as_term(x: jax.Array) -> jax.Array:
+    return lax.convert_element_type(x, term_type(x.dtype))

@@ -21,7 +21,7 @@ from shardplan.rewrite.parts.cuts import Cut, Partial, State, Way
 from shardplan.rewrite.parts.flat import Flat, Node, elements, nbytes
 from shardplan.rewrite.parts.flows import Coupled, Follower, Narrower
 from shardplan.rewrite.parts.splits import analysis_of
-from shardplan.rules import TRAITS
+from shardplan.rewrite.safety import Change, hazard_in
 from shardplan.trace import calls
 
 _MOST_LEFT_OUT = 0.25
@@ -76,8 +76,9 @@ class Layers:
         lines: dict[str, str] = {}
         for scan in self.scans:
             for node in _nodes_within(scan.node):
-                if node.name == "sharding_constraint":
-                    spec = getattr(node.eqn.params["sharding"], "spec", ())
+                if node.name in ("sharding_constraint", "reshard"):
+                    params = node.eqn.params
+                    spec = getattr(params.get("sharding", params.get("dst_sharding")), "spec", ())
                     for axis in jax.tree.leaves(tuple(spec)):
                         lines.setdefault(axis, node.source or scan.source)
         return lines
@@ -140,6 +141,8 @@ class _Finder:
                 self._refused.append((runs * node.flops, refusal))
 
     def _way(self, node: Node, residuals: dict[Var, State], source: str) -> Way:
+        if hazard := hazard_in(node.eqn.params["jaxpr"], Change.MAP | Change.SPECULATE):
+            raise NoPipeline(hazard.describe(source))
         refusals = []
         for given in _guesses(node, residuals, self._activations):
             cuts = [(x, s) for x, s in zip(node.eqn.invars, given) if isinstance(s, Cut)]
@@ -149,7 +152,7 @@ class _Finder:
             except Coupled as coupled:
                 refusals.append(coupled)
                 continue
-            _check_stages(node, way, source)
+            _check_reductions(node, way, source)
             consts, carried = compat.scan_counts(node.eqn.params)
             for atom, state in list(zip(node.eqn.invars, way.operands))[consts : consts + carried]:
                 if isinstance(state, Cut):
@@ -217,35 +220,14 @@ def _guesses(
 def _why(coupled: Coupled, source: str) -> str:
     first = coupled.nodes[0]
     line = next(filter(None, (node.source for node in coupled.nodes)), source)
-    if first.has_effects:
-        return (
-            f"{first.name} at {line} has an effect, which must happen once for each layer. Return "
-            "the values from the scan, and use them after it."
-        )
     return (
         f"The rows of the batch are coupled at {line}, where {first.name} {coupled.how}. Let the "
         "layers treat each row by itself, and combine the rows after the scan."
     )
 
 
-def _check_stages(scan: Node, way: Way, source: str) -> None:
-    """Raise unless mapping the layer over the stages gives each what it would get by itself."""
-    for node in _nodes_within(scan):
-        line = node.source or source
-        if node.name == "random_bits" and compat.is_rbg_key(node.reads[0].aval):
-            raise NoPipeline(
-                f"The random bits at {line} come from an rbg key, and would change. Use JAX's "
-                "default threefry keys."
-            )
-        if node.name == "while":
-            raise NoPipeline(
-                f"The while loop at {line} might never end on a stage that has no microbatch. Use "
-                "a scan, or a fori_loop with fixed bounds."
-            )
-        if TRAITS[node.name].sees_batch:
-            raise NoPipeline(
-                f"{node.name} at {line} cannot run on all stages at once. Move it out of the scan."
-            )
+def _check_reductions(scan: Node, way: Way, source: str) -> None:
+    """The stages combine their terms with scatters, and there is no bitwise one."""
     for atom, state in zip((*scan.eqn.invars, *scan.eqn.outvars), way.operands + way.results):
         is_bitwise = isinstance(state, Partial) and state.combine in ("or", "and")
         if is_bitwise and atom.aval.dtype != bool:

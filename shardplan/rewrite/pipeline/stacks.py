@@ -93,5 +93,4 @@ def each_puts(stack: jax.Array, index: jax.Array, x: jax.Array, state: State) ->
     """
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, x.ndim)), (1,), (1,), (0,), (0,))
     scatter: Any = _SCATTERS[state.combine] if isinstance(state, Partial) else lax.scatter
-    x = x if x.dtype == stack.dtype else lax.convert_element_type(x, stack.dtype)
     return scatter(stack, index[:, None], x, numbers, unique_indices=True, mode="drop")

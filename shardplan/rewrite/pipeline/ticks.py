@@ -17,6 +17,7 @@ from jax import lax
 from shardplan import compat
 from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State
 from shardplan.rewrite.parts.loops import finished, in_stack, start_of
+from shardplan.rewrite.parts.terms import term_type
 from shardplan.rewrite.parts.writing import Parts
 from shardplan.rewrite.pipeline.layers import LayerScan
 from shardplan.rewrite.pipeline.stacks import each_puts, each_takes
@@ -181,13 +182,14 @@ def _shares(x: jax.Array, state: State, count: int) -> jax.Array:
         return in_stack(x, state, count)
     copies = lax.broadcast(x, [count])
     if state == SUM:
-        return _where(lax.iota(np.int32, count) == 0, [copies], [jnp.zeros_like(copies)])[0]
+        terms = copies.astype(term_type(x.dtype))
+        return _where(lax.iota(np.int32, count) == 0, [terms], [jnp.zeros_like(terms)])[0]
     return copies
 
 
 def _whole(shares: jax.Array, like: Any, state: State) -> jax.Array:
     if state == SUM:
-        shares = shares.sum(0, jnp.result_type(start_of(like, state)))
+        shares = shares.sum(0, shares.dtype)
     elif isinstance(state, Partial):
         shares = _REDUCTIONS[state.combine](shares, 0)
     elif state is None:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
-
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
 from shardplan.rewrite.parts.cuts import Cut, State
@@ -83,13 +81,7 @@ class _Writer:
         for atom, state in zip(eqn.invars[consts + carried :], way.operands[consts + carried :]):
             operands.append(self._form(node, atom, state))
         ticks = Ticks(scan, self._pipeline, self._parts)
-        try:
-            results = self._call(node, PIPELINE, ticks, operands, eqn.outvars[:carried])
-        except (NotImplementedError, ValueError) as error:
-            raise NoPipeline(
-                f"The layers at {scan.source} cannot run on all stages at once: {error}. Make them "
-                f"work under jax.vmap, and leave the axis {self._pipeline.axis!r} to the pipeline."
-            ) from error
+        results = self._call(node, PIPELINE, ticks, operands, eqn.outvars[:carried])
         for var, made, state in list(zip(eqn.outvars, results, way.results))[carried:]:
             self._unordered[id(var)] = node, var, made, state
             if state is None or isinstance(state, Cut):
@@ -125,16 +117,15 @@ class _Writer:
     ) -> list[Var]:
         """Append a call of ``fn`` on the line of ``at``. Its leading results are ``first``."""
         site = at.eqn.replace(list(operands))
-        with compat.tracing_for(atom.aval for atom in (*operands, *site.outvars)):
-            body = compat.without_dead_code(compat.traced_in_place_of(site, fn))
-            (like,) = compat.traced_in_place_of(site.replace([]), _any_call).eqns
+        try:
+            with compat.tracing_for(compat.avals_within(site)):
+                body = compat.without_dead_code(compat.traced_in_place_of(site, fn))
+        except (NotImplementedError, ValueError) as error:
+            raise NoPipeline(
+                f"The layers at {at.source} cannot run on all stages at once: {error}. Make them "
+                "work under jax.vmap, keep what they read and return on the device, and leave the "
+                f"axis {self._pipeline.axis!r} to the pipeline."
+            ) from error
         results = [*first, *(Var(atom.aval) for atom in body.outvars[len(first) :])]
-        call = compat.call_eqn(like, body, operands, results)
-        call = call.replace(params=call.params | {"name": name}, source_info=at.eqn.source_info)
-        self.placed.append(Placed(call, at.calls))
+        self.placed.append(Placed(compat.jit_eqn(at.eqn, name, body, operands, results), at.calls))
         return results
-
-
-@jax.jit
-def _any_call() -> jax.Array:
-    return jax.lax.iota("int32", 1)

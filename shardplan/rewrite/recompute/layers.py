@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from shardplan import compat
 from shardplan.compat import Eqn, Var
 from shardplan.rewrite.recompute.inlining import renamed, variables
+from shardplan.rewrite.safety import Change, allows
 from shardplan.rules import TRAITS
 
 RECOMPUTED, OFFLOADED = "shardplan_recomputed", "shardplan_offloaded"
@@ -71,7 +72,7 @@ class Layer:
         self._made_by: dict[Var, Eqn] = {}
         seen: Counter[str] = Counter()
         for eqn in eqns:
-            name, repeats = eqn.primitive.name, is_repeatable(eqn) and not _is_discrete(eqn)
+            name, repeats = eqn.primitive.name, allows(eqn, Change.REPEAT) and not _is_discrete(eqn)
             for var in eqn.outvars:
                 self._made_by[var] = eqn
                 if var not in outliving:
@@ -167,13 +168,6 @@ def equal_layers(layers: Sequence[Layer]) -> list[tuple[int, ...]]:
     for index, layer in enumerate(layers):
         groups.setdefault(layer.outline, []).append(index)
     return [tuple(group) for group in groups.values()]
-
-
-def is_repeatable(eqn: Eqn) -> bool:
-    """Whether it gives the same results, and does nothing else, when it runs again."""
-    inside = (inner for body in compat.inner_jaxprs(eqn) for inner in compat.all_eqns(body))
-    runs_once = any(TRAITS[each.primitive.name].runs_once for each in (eqn, *inside))
-    return not runs_once and not compat.has_side_effects(eqn)
 
 
 def may_offload(var: Var) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
 from shardplan.rewrite.recompute.inlining import Atom
-from shardplan.rewrite.recompute.layers import is_repeatable
+from shardplan.rewrite.safety import Change, allows
 
 _WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
 
@@ -47,7 +47,7 @@ class Numbers:
             operands = tuple(self[atom] for atom in eqn.invars)
             if _only_changes_memory(eqn):
                 self._of_var.update(zip(eqn.outvars, operands))
-            elif is_repeatable(eqn):
+            elif allows(eqn, Change.REPEAT):
                 number = self.of_key((eqn.primitive, self._params(eqn), operands))
                 for position, var in enumerate(eqn.outvars):
                     self[var] = self.of_key((number, position))
