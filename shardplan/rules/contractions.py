@@ -10,7 +10,7 @@ from typing import Any
 from shardplan.rules.registry import rule
 from shardplan.rules.rule import Kind, Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
-from shardplan.rules.traits import LocalShapes, Traits
+from shardplan.rules.traits import LocalShapes, Traits, always
 
 Dims = tuple[int | None, int | None, int | None]
 _SCALED_MATMUL = (((2,), (2,)), ((0,), (0,)))
@@ -95,7 +95,13 @@ def _ragged_dims(signature: OpSignature) -> dict[int, int]:
 
 @rule(
     "ragged_dot_general",
-    replace(_PRODUCT, flops=_ragged_dot_flops, ragged_dims=_ragged_dims, landmark=True),
+    replace(
+        _PRODUCT,
+        flops=_ragged_dot_flops,
+        ragged_dims=_ragged_dims,
+        landmark=True,
+        sees_batch=always,  # JAX maps few of its forms, and some of those then fail to lower
+    ),
 )
 def ragged_dot(signature: OpSignature) -> Rule:
     """As a product. A shard of the ragged dimension needs its offset."""
