@@ -219,12 +219,12 @@ def test_a_custom_derivative_survives_in_a_part(rule):
     else:
         scaled = jax.custom_vjp(model)
         scaled.defvjp(lambda *xs: (model(*xs), xs), lambda xs, g: jax.vjp(model, *xs)[1](3 * g))
-    traced = Traced(lambda w, x: jnp.sum(scaled(w, x) ** 2), W, X)
-    jaxpr = in_parts(traced.jaxpr, traced.batch.split(4))
-    actual, expected = (
-        jax.jit(jax.grad(lambda *xs, each=each: compat.evaluate(each, *xs)[0], (0, 1)))(W, X)
-        for each in (jaxpr, traced.jaxpr)
-    )
+
+    def loss(w, x):
+        return jnp.sum(scaled(w, x) ** 2)
+
+    step = sp.jit(loss, mesh={"x": 1}, search=True, microbatches=4)
+    actual, expected = (jax.jit(jax.grad(each, (0, 1)))(W, X) for each in (step, loss))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), actual, expected)
 
 
