@@ -165,11 +165,16 @@ def with_own_batching(inner):
 def through_a_ref(inner):
     def apply(row):
         ref = jax.new_ref(jnp.zeros_like(row))
-        ref[...] += lax.stop_gradient(row)  # JAX 0.10 itself loses a gradient here
+        ref[...] += inner(row)
         ref[1] = ref[2]
-        return inner(row) * ref[...]
+        return ref[...]
 
     return apply
+
+
+def without_the_ref(inner):
+    """It stands in on one device, where JAX 0.10 loses a gradient through a Ref in a scan."""
+    return lambda row: inner(row)[jnp.array([0, 2, 2, 3])]
 
 
 def with_noise(kind):
@@ -213,11 +218,11 @@ FEATURES = [
 ]
 
 
-def drawn_program(seed):
+def drawn_program(seed, stand_ins):
     rng = np.random.default_rng(seed)
     inner = next(filter(can_map, (applying(name, rng) for name in rng.permutation(NAMES))))
-    other = FEATURES[rng.integers(len(FEATURES))]
-    return program(other(jnp.sin), FEATURES[seed % len(FEATURES)](inner))
+    features = [stand_ins.get(feature, feature) for feature in FEATURES]
+    return program(features[rng.integers(len(features))](jnp.sin), features[seed](inner))
 
 
 def with_gradient(fn):
@@ -229,8 +234,9 @@ def with_gradient(fn):
 
 @pytest.mark.parametrize("seed", range(len(FEATURES)))
 def test_planned_rewrites_and_their_derivatives(seed):
-    fn, tied = drawn_program(seed), np.concatenate([X[:, :5], X[:, :3]], 1)
-    expected, differentiated, applied = with_gradient(fn)(W, tied), REWRITES[seed % 4], 0
+    fn, tied = drawn_program(seed, {}), np.concatenate([X[:, :5], X[:, :3]], 1)
+    expected = with_gradient(drawn_program(seed, {through_a_ref: without_the_ref}))(W, tied)
+    differentiated, applied = REWRITES[seed % 4], 0
     for choose in REWRITES:
         step = sp.jit(fn, mesh={"x": 2}, in_shardings=(P(), P("x")))
         with rewritten_by(lambda jaxpr, choose=choose: replace(choose(jaxpr), expands=True)):
