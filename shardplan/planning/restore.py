@@ -45,11 +45,13 @@ def restore(program: Program, mesh: AnyMesh | int, plan: RecordedPlan) -> Soluti
     jaxpr = program.traced.jaxpr
     _check_types(origin, "argument", record.inputs, program.inputs, jaxpr.in_avals)
     is_identical = record.fingerprint == fingerprint(jaxpr)
+    then = _tracer(record.header.jax, record.header.shardplan)
+    now = _tracer(jax.__version__, release())
     rewrites = rewrites_of(record, jaxpr)
     try:
         problem = program.problem_on(mesh.shape, rewrites)
     except ShardplanError as error:
-        if not is_identical or rewrites == rewrites.as_written():
+        if rewrites == rewrites.as_written() or not (is_identical or then != now):
             raise
         problem = program.problem_on(mesh.shape, rewrites.as_written())
         warnings.warn(
@@ -62,10 +64,6 @@ def restore(program: Program, mesh: AnyMesh | int, plan: RecordedPlan) -> Soluti
     solution = Solution(program, mesh, problem, Decisions(undecided, [None] * len(graph.ops)))
 
     saved, traced = record.listing, numbering.undecided()
-    then, now = (
-        _tracer(record.header.jax, record.header.shardplan),
-        _tracer(jax.__version__, release()),
-    )
     if not (is_identical or (then != now and matching.have_same_outline(saved, traced))):
         versions = f" (traced by {then}; this is {now})" if then != now else ""
         raise ShardplanError(

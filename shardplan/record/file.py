@@ -24,8 +24,8 @@ from shardplan.record.schema import Record
 from shardplan.record.writing import AnyPath, write_text
 
 FORMAT = "shardplan"
-VERSION = 2
-"""Version 1 lacks some fields, whose defaults are what it meant."""
+VERSION = 3
+"""Earlier versions lack some fields, whose defaults are what they meant."""
 
 
 @collector_paused()
@@ -59,7 +59,7 @@ def _check_envelope(document: Any, path: AnyPath) -> None:
             "that this shardplan reads. Upgrade shardplan, or make the plan again with this one."
         )
     with _damage_named(path):
-        if version not in (1, VERSION):
+        if version not in range(1, VERSION + 1):
             raise ValueError(f"its format version is {reprlib.repr(version)}")
         if document.get("checksum") != _digest(_body(document)):
             raise ValueError(

@@ -18,7 +18,7 @@ from tests.field_cases import CASES
 from tests.helpers import assert_close, make_mesh, normal, on_one_device, shaped
 from tests.report import programs
 from tests.report.programs import planned
-from tests.saved import released, released_loops, released_rewrites
+from tests.saved import released, released_loops, released_migrations, released_rewrites
 from tests.support import random_programs, workloads
 from tests.support.random_operations import OPERATIONS
 
@@ -270,3 +270,36 @@ def test_rewrites_from_an_earlier_release_open_and_run(path):
         assert_close(step(*args), on_one_device(fn, *args))
     for each in plan, step.plan(*args):
         assert path.stem.partition("-")[0] in {rewrite.kind for rewrite in each.rewrites}
+
+
+def restored_from_format_2(name):
+    fn, args, _ = released_migrations.PROGRAMS[name]
+    plan = sp.load(Path(__file__).parent / "migrated-2" / f"{name}.json")
+    step = sp.jit(fn, plan=plan)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert_close(step(*args), on_one_device(fn, *args), 2e-3)
+    assert step.plan(*args).in_shardings == plan.in_shardings
+    return plan, step.plan(*args), " ".join(str(each.message) for each in seen)
+
+
+def test_lanes_of_format_2_stay_on_their_scan():
+    plan, restored, _ = restored_from_format_2("lanes")
+    assert restored.cost.wire_bytes == plan.cost.wire_bytes == 0
+    assert restored.cost.flops == plan.cost.flops
+
+
+def test_unsafe_lanes_of_format_2_are_dropped_and_the_others_stay():
+    _, restored, _ = restored_from_format_2("guarded")
+    assert restored.cost.wire_bytes == released_migrations.W.nbytes / 2  # one of the two gathers
+
+
+def test_narrow_microbatches_of_format_2_keep_their_shardings():
+    plan, restored, _ = restored_from_format_2("narrow")
+    assert restored.cost.flops == plan.cost.flops
+    assert "microbatch" in {rewrite.kind for rewrite in restored.rewrites}
+
+
+def test_an_unsafe_pipeline_of_format_2_runs_as_written():
+    _, restored, warning = restored_from_format_2("iteration")
+    assert not restored.rewrites and "might never end" in warning
