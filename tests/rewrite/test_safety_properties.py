@@ -222,7 +222,10 @@ def drawn_program(seed, stand_ins):
     rng = np.random.default_rng(seed)
     inner = next(filter(can_map, (applying(name, rng) for name in rng.permutation(NAMES))))
     features = [stand_ins.get(feature, feature) for feature in FEATURES]
-    return program(features[rng.integers(len(features))](jnp.sin), features[seed](inner))
+    # With both a Ref and a custom rule, an outer gradient is JAX's own, and so no better.
+    has_ref = FEATURES[seed] is through_a_ref
+    others = [under_cond] if has_ref else [each for each in FEATURES if each is not through_a_ref]
+    return program(others[rng.integers(len(others))](jnp.sin), features[seed](inner))
 
 
 def with_gradient(fn):
