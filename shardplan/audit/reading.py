@@ -28,7 +28,7 @@ from shardplan.sharding.axes import Axes, mesh_axes
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, COLLECTIVES, REDUCE_SCATTER, Transfer
 from shardplan.trace.source import is_users
 from shardplan.units import type_name
-from shardplan.verify import hlo, hlo_work
+from shardplan.verify import hlo, hlo_libraries, hlo_work
 from shardplan.verify.hlo_text import Array, Computation, Instruction, Module
 
 _DTYPES = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
@@ -240,7 +240,7 @@ def _rate(instruction: Instruction, hardware: Hardware) -> float:
     if isinstance(hardware.flops, Mapping):
         precisions = re.findall(r"\w+", instruction.attributes.get("operand_precision", ""))
         peak = min([peak, *(hardware.flops.get(f"{dtype}:{each}", peak) for each in precisions)])
-    if instruction.opcode not in ("dot", "convolution"):
+    if instruction.opcode not in ("dot", "convolution") and not hlo_libraries.flops(instruction):
         return peak * (hardware.kernel_efficiency or hardware.efficiency)
     if instruction.opcode == "dot" and hardware.tile:
         left, right = arrays[:2]

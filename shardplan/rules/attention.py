@@ -8,6 +8,7 @@ from shardplan.rules.registry import rule
 from shardplan.rules.rule import Kind, Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
 from shardplan.rules.traits import LocalShapes, Traits
+from shardplan.sharding.axes import Shape
 
 _FORWARD = "query key value bias length length unused unused unused unused"
 _ROLES = {
@@ -21,14 +22,30 @@ _ROLES = {
 
 
 def _flops(signature: OpSignature, local: LocalShapes) -> float:
-    """Two products forward and five backward, over the keys that a mask or a window leaves."""
     params, (query, key, value) = signature.params, local.shapes[:3]
     along = 1 if params["layout"] == 0 else 2
-    keys: float = key[along]
-    if getattr(params["mask_type"], "name", "").endswith("CAUSAL"):
-        keys = _mean_keys(query[along], min(keys, params["sliding_window_length"] or keys))
-    of_keys, of_values = (3, 2) if "bwd" in signature.name else (1, 1)
-    return 2 * math.prod(query[:-1]) * keys * (of_keys * key[-1] + of_values * value[-1])
+    return attention_flops(
+        query,
+        key,
+        value,
+        lengths=(query[along], key[along]),
+        is_causal=getattr(params["mask_type"], "name", "").endswith("CAUSAL"),
+        window=params["sliding_window_length"] or 0,
+        is_backward="bwd" in signature.name,
+    )
+
+
+def attention_flops(
+    *shapes: Shape, lengths: tuple[int, int], is_causal: bool, window: int, is_backward: bool
+) -> float:
+    """Two products forward and five backward, over the keys that a mask or a window leaves.
+
+    ``shapes`` are the query's, the key's and the value's. A ``window`` of 0 stands for none.
+    """
+    (query, key, value), (queries, keys) = shapes, lengths
+    seen = _mean_keys(queries, min(keys, window or keys)) if is_causal else keys
+    of_keys, of_values = (3, 2) if is_backward else (1, 1)
+    return 2 * math.prod(query[:-1]) * seen * (of_keys * key[-1] + of_values * value[-1])
 
 
 def _mean_keys(queries: int, window: float) -> float:

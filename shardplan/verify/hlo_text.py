@@ -62,7 +62,7 @@ class Instruction:
         found: dict[str, str] = {}
         key = ""
         for part in _split(self.tail)[0]:
-            named = re.match(r"\s*(\w+)=(.*)", part)
+            named = re.match(r"\s*([\w-]+)=(.*)", part)
             if named and (named[1], key) != ("device_ids", "replica_groups"):
                 key = named[1]
                 found[key] = named[2]

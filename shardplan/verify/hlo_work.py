@@ -11,7 +11,7 @@ import re
 from dataclasses import replace
 
 from shardplan.rules.registry import names
-from shardplan.verify import hlo
+from shardplan.verify import hlo, hlo_libraries
 from shardplan.verify.hlo_text import Computation, Instruction, Module
 
 _RENAMES = names("reshape bitcast")
@@ -32,7 +32,7 @@ _STATED_FLOPS = re.compile(r'"flops\\?": ?\\?"?(\d+)')
 def flops(instruction: Instruction) -> float:
     if instruction.opcode == "custom-call":  # a Pallas kernel may carry its own estimate
         stated = _STATED_FLOPS.search(instruction.tail)
-        return int(stated[1]) if stated else 0
+        return int(stated[1]) if stated else hlo_libraries.flops(instruction)
     if instruction.opcode not in ("dot", "convolution", "fft"):
         return 0
     result, first = instruction.arrays[0], instruction.operands[0].arrays[0]
