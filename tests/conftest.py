@@ -1,3 +1,8 @@
+import os
+
+# The tests need eight devices, so they and the processes that they start leave accelerators alone.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
