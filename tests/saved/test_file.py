@@ -151,11 +151,12 @@ def test_a_bad_file_is_refused_with_its_cause(path, edit, cause):
     assert re.search(cause, refusal(path))
 
 
-@pytest.mark.parametrize("junk", ["[],", "0,", '"k":', "{", "\n", " ", "1", "😀"])
+@pytest.mark.parametrize("junk", ["[],", "0,", '"k":', "{", "\n", " ", "1", "😀", "\n  [[]],"])
 def test_junk_is_refused_before_most_of_it_is_read(path, junk, monkeypatch):
     monkeypatch.setattr(bounded_json, "MOST_SEPARATORS", 10_000)
     monkeypatch.setattr(bounded_json, "MOST_CONTENT", 100_000)
     monkeypatch.setattr(bounded_json, "_PIECE", 10_000)
+    monkeypatch.setattr(bounded_json, "_OPERATIONS", 100)
     path.write_bytes(b'{"format": "shardplan", "listing": [' + junk.encode() * 4_000_000)
     tracemalloc.start()
     try:
@@ -170,6 +171,14 @@ def test_indentation_is_not_held_against_a_plan(plan, path, monkeypatch):
     path.write_text(json.dumps(json.loads(path.read_text()), indent=16))
     assert path.stat().st_size > bounded_json.MOST_CONTENT
     assert sp.load(path).cost == plan.cost
+
+
+def test_the_limits_grow_with_the_operations_of_a_plan(plan, path, monkeypatch):
+    for name in ("MOST_SEPARATORS", "MOST_CONTENT", "_OPERATIONS"):
+        monkeypatch.setattr(bounded_json, name, getattr(bounded_json, name) // 100_000)
+    assert sp.load(path).cost == reloaded(plan, path.parent).cost == plan.cost
+    path.write_text(path.read_text().replace("{", '{"junk": [' + "[]," * 100_000 + "0],", 1))
+    assert "too large" in refusal(path)
 
 
 def test_a_plan_that_could_not_be_read_is_not_saved(plan, path, monkeypatch):
