@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import platform
 import re
 import sys
 import threading
@@ -19,8 +20,8 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 _DEBUGGING = re.compile(rb"HighsMipSolverData::.*\n")
-_STDOUT = {"linux": "stdout", "darwin": "__stdoutp"}.get(sys.platform)
-"""The name of the C library's variable. On Windows it is not one, and cannot be replaced."""
+_STDOUT = {"glibc": "stdout", "darwin": "__stdoutp"}.get(platform.libc_ver()[0] or sys.platform)
+"""The name of the C library's variable. In musl and on Windows it cannot be written."""
 
 
 def solve(
