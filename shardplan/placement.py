@@ -28,8 +28,8 @@ def init(
 ) -> Any:
     dispatcher, contents = initializer(inputs, make, args, kwargs, at)
     leaves, structure = tree_util.tree_flatten(dispatcher.call(*args, **kwargs))
-    for index in contents.refs:  # one at a time, so that the state is never held twice
-        leaves[index] = jax.new_ref(leaves[index])
+    for index, first in contents.refs.items():  # one at a time, so the state is never held twice
+        leaves[index] = jax.new_ref(leaves[index]) if index == first else leaves[first]
     tree = jax.tree.unflatten(structure, leaves)
     return tree if contents.objects is None else contents.objects.restore(tree)[0]
 
@@ -41,12 +41,15 @@ class _Contents:
         functools.update_wrapper(self, make, updated=())
         self._make = make
         self.objects: flax_adapter.Objects | None = None
-        self.refs: list[int] = []
+        self.refs: dict[int, int] = {}
+        """For each leaf that is a ref, the first leaf that is the same ref."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tree, self.objects, _ = flax_adapter.split_objects(self._make(*args, **kwargs))
         leaves, structure = tree_util.tree_flatten(tree)
-        self.refs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref)]
+        first: dict[int, int] = {}
+        refs = ((i, leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref))
+        self.refs = {i: first.setdefault(id(ref), i) for i, ref in refs}
         contents = [x[...] if isinstance(x, jax.Ref) else x for x in leaves]
         return jax.tree.unflatten(structure, contents)
 

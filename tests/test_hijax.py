@@ -249,3 +249,19 @@ def test_a_box_whose_update_would_be_lost_is_refused():
         sp.jit(lambda x: Box(x), mesh=MESH)(X)
     with pytest.raises(sp.ShardplanError, match=r"would lose what is written"):
         sp.jit(lambda log, x: log.append("x", x), mesh=MESH)(private.Log(), X)
+
+
+@pytest.mark.parametrize("inner", [lambda w: loss(pack(w), X), lambda w: jax.nn.relu(X @ w).sum()])
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit])
+def test_a_closed_over_ref_is_written_once_under_an_outer_gradient(inner, around):
+    def gradients_and_calls(jit):
+        calls = jax.new_ref(jnp.zeros((), device=NamedSharding(make_mesh(**MESH), P())))
+
+        def counted(w):
+            calls[...] += 1
+            return calls[...] * inner(w)
+
+        f = jit(counted)
+        return around(jax.grad(f))(W), around(f)(W), calls[...]
+
+    assert_close(gradients_and_calls(sp.jit(mesh=MESH)), gradients_and_calls(jax.jit))

@@ -418,3 +418,18 @@ def test_a_gradient_is_made_of_hijax_variables():
     ours = sp.jit(gradient, mesh=MESH)(hijax_model(), X)
     assert ours.kernel.hijax
     assert_close(values_of(ours), values_of(jax.jit(gradient)(hijax_model(), X)))
+
+
+@pytest.mark.parametrize("donate", [(), (0,)])
+def test_variables_in_plain_containers_are_updated_and_a_state_is_not(donate):
+    def accumulate(totals, state, x):
+        totals["sum"][...] += x
+        totals["others"][0][...] *= 2
+        state["count"][...] += 1
+        return state["count"][...]
+
+    totals = {"sum": nnx.Variable(X + 1), "others": [nnx.Param(X + 2), nnx.Param(X + 3)]}
+    state = nnx.State({"count": nnx.Variable(jnp.zeros(()))})
+    step = sp.jit(accumulate, mesh=MESH, donate_argnums=donate)
+    assert [step(totals, state, X) for _ in range(2)] == [1, 1]
+    assert_close(jax.tree.leaves(totals), [4 * (X + 2), X + 3, 3 * X + 1])

@@ -131,3 +131,14 @@ def test_init_takes_a_function_and_needs_the_devices():
         plan_for_two().init(weights(jax.random.key(0)))
     with pytest.raises(sp.ShardplanError, match="needs 64 devices"):
         plan_for_two({"x": 8, "y": 8}).init(weights, jax.random.key(0), at="actor")
+
+
+def test_a_ref_that_is_made_once_stays_one_ref():
+    def tied():
+        return dict.fromkeys("ab", jax.new_ref(jnp.ones(8)))
+
+    apart = {name: jax.new_ref(jnp.ones(8)) for name in "ab"}
+    plan = sp.jit(lambda refs: refs["a"][...] + refs["b"][...], mesh=MESH).plan(apart)
+    made = plan.init(tied)
+    made["a"][...] += 1
+    assert_close(made["b"][...], jnp.full(8, 2.0))

@@ -107,12 +107,16 @@ def call_lowered_as(high: Jaxpr, low: Jaxpr, operands: Sequence[Any]) -> list[An
     ``low`` takes and returns what ``lowered_to_arrays(high)`` does, but has lost the rules for
     derivatives and batching that hijax types and custom functions bring.
     """
-    consts = [*low.consts, *high.consts]
-    unread = [core.Var(var.aval) for var in low.constvars]
+    shared = set(map(id, high.consts))  # JAX refuses a ref that comes twice
+    own = [(var, x) for var, x in zip(low.constvars, low.consts) if id(x) not in shared]
+    consts = [*(x for _, x in own), *high.consts]
+    position = {id(x): index for index, x in enumerate(consts)}
+    read = tuple(position[id(x)] for x in low.consts)
+    unread = [core.Var(var.aval) for var, _ in own]
     invars = [*unread, *high.constvars, *high.invars]
     whole = make_jaxpr(invars, high.outvars, high.eqns, closed(_opened(high).replace(constvars=[])))
     low = make_jaxpr([*low.constvars, *low.invars], low.outvars, low.eqns, low)
-    results = _CALL.bind(*consts, *operands, high=whole, low=low, skip=(len(unread), len(consts)))
+    results = _CALL.bind(*consts, *operands, high=whole, low=low, read=read, first=len(consts))
     # An operand that is returned stays the same object, so the caller can tell it is unchanged.
     given = dict(zip(map(id, high.invars), operands))
     return [given.get(id(var), x) for var, x in zip(high.outvars, results)]
@@ -136,8 +140,11 @@ class _Call(Primitive):
                 aval.mutable_qdd.update(var.final_qdd)
         return high.out_avals, core.positional_effects(high)
 
-    def to_lojax(self, *args: Any, high: Jaxpr, low: Jaxpr, skip: tuple[int, int]) -> list[Any]:
-        consts, given = args[: skip[0]], args[skip[1] :]
+    def to_lojax(
+        self, *args: Any, high: Jaxpr, low: Jaxpr, read: tuple[int, ...], first: int
+    ) -> list[Any]:
+        """The operands start at ``first``. Of the constants before them, ``low`` takes ``read``."""
+        consts, given = [args[index] for index in read], args[first:]
         types = [high_type(x) or jax.typeof(x) for x in given]
         arrays = iter(evaluate(low, *consts, *itertools.chain(*map(low_values, types, given))))
 
@@ -145,7 +152,7 @@ class _Call(Primitive):
             return high_value(aval, [_typed_as(each, next(arrays)) for each in aval.lo_ty()])
 
         results = list(map(take, high.out_avals))
-        for x, var in zip(given, high.invars[skip[1] :]):
+        for x, var in zip(given, high.invars[first:]):
             if is_mutable(var.aval):
                 assign(x, take(core.AvalQDD(var.aval, var.final_qdd)))
         return results

@@ -106,7 +106,7 @@ class Arguments:
         self.function, self._given = function, len(args)
         args, kwargs, self._static = split_static(function, args, kwargs)
         tree, objects, self.objects = flax_adapter.split_objects(
-            (args, kwargs), (*args, *kwargs.values())
+            (args, kwargs), with_variables=True
         )
         self._skeleton, self.values = trees.take_apart(tree)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in self.values):

@@ -169,15 +169,19 @@ class Objects:
         return self.structure.unflatten(leaves), list(objects)
 
 
-def split_objects(tree: Any, loose: tuple[Any, ...] = ()) -> tuple[Any, Objects | None, list[Any]]:
+def split_objects(
+    tree: Any, *, with_variables: bool = False
+) -> tuple[Any, Objects | None, list[Any]]:
     """``tree`` with each ``nnx`` object replaced by its state, how to undo that, and the objects.
 
-    A variable counts as an object only if it is one of ``loose``; others are state already.
+    With ``with_variables``, a variable in plain tuples, lists and dicts counts as an object too.
+    Those of an ``nnx.State``, or of any other pytree, are values like any array.
     """
     nnx = _nnx()
     if nnx is None:
         return tree, None, []
-    variables = {id(x) for x in loose if isinstance(x, nnx.Variable)}
+    loose = tree_util.tree_leaves(tree, lambda x: type(x) not in (tuple, list, dict))
+    variables = {id(x) for x in loose if with_variables and isinstance(x, nnx.Variable)}
 
     def is_split(x: Any) -> bool:
         return isinstance(x, nnx.Pytree) or id(x) in variables
