@@ -99,31 +99,45 @@ def side_by_side(functions):
     return lambda row: sum((fn(row) for fn in functions), row) / (1 + len(functions))
 
 
-def refused(functions, rewrites):
-    """Check these rewrites. Where one is refused, find the functions that are the cause."""
+@functools.lru_cache(64)
+def traced_with(functions):
     mapped, others = (side_by_side([f for f in functions if can_map(f) == k]) for k in (1, 0))
-    traced, failed = Traced(program(mapped, others), W, X), []
-    for choose in rewrites:
-        try:
-            chosen = choose(traced.jaxpr)
-            jaxpr = Rewriter(traced.jaxpr).apply(chosen)
-        except sp.ShardplanError:
-            chosen = Rewrites()
-        if chosen == Rewrites():
-            failed.append(choose)
-        else:
-            traced.check(jaxpr, tolerance=1e-4)
-    if not failed or len(functions) == 1:
-        return len(failed)
-    return refused(functions[::2], failed) + refused(functions[1::2], failed)
+    return Traced(program(mapped, others), W, X)
+
+
+@functools.lru_cache(4)
+def rewritten(functions, choose):
+    """None if the rewrite is refused."""
+    jaxpr = traced_with(functions).jaxpr
+    try:
+        chosen = choose(jaxpr)
+        return None if chosen == Rewrites() else Rewriter(jaxpr).apply(chosen)
+    except sp.ShardplanError:
+        return None
+
+
+def refused(functions, choose):
+    """The functions that cause a refusal. Nothing is compiled to find them."""
+    if rewritten(functions, choose) is not None:
+        return ()
+    if len(functions) == 1:
+        return functions
+    return refused(functions[::2], choose) + refused(functions[1::2], choose)
 
 
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group[0])
 def test_every_primitive_under_every_rewrite(group):
     rng = np.random.default_rng(list(group[0].encode()))
-    functions = [applying(name, rng) for name in group]
-    rewrites = [each for each in REWRITES if each is not in_stages or group is not MAY_HANG]
-    assert refused(functions, rewrites) <= 6
+    # Under jit each is traced once, however many programs it is in.
+    functions = tuple(jax.jit(applying(name, rng)) for name in group)
+    refusals = 0
+    for choose in REWRITES:
+        if choose is not in_stages or group is not MAY_HANG:
+            causes = refused(functions, choose)
+            refusals += len(causes)
+            allowed = tuple(each for each in functions if each not in causes)
+            traced_with(allowed).check(rewritten(allowed, choose), tolerance=1e-4)
+    assert refusals <= 6
 
 
 def under_cond(inner):
@@ -225,7 +239,8 @@ def drawn_program(seed, stand_ins):
     # With both a Ref and a custom rule, an outer gradient is JAX's own, and so no better.
     has_ref = FEATURES[seed] is through_a_ref
     others = [under_cond] if has_ref else [each for each in FEATURES if each is not through_a_ref]
-    return program(others[rng.integers(len(others))](jnp.sin), features[seed](inner))
+    on_rows = others[rng.integers(len(others))](jnp.sin)
+    return program(on_rows, features[seed](jax.jit(inner)))
 
 
 def with_gradient(fn):
