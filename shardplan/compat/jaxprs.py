@@ -64,10 +64,13 @@ def function_of(jaxpr: Jaxpr) -> str:
     return _opened(jaxpr).debug_info.func_src_info
 
 
-def is_from_jax(jaxpr: Jaxpr) -> bool:
-    """Whether it was traced from a function that JAX itself defines."""
-    filename = _opened(jaxpr).debug_info.func_filename or ""
-    return filename.startswith(os.path.dirname(jax.__file__) + os.sep)
+def is_from_jax(custom_jvp_call: Eqn) -> bool:
+    """Whether JAX defines the function and its rule. That of ``custom_root`` calls the user's."""
+    params, package = custom_jvp_call.params, os.path.dirname(jax.__file__) + os.sep
+    return all(
+        (info.func_filename or "").startswith(package) and info.func_name != "_root_jvp"
+        for info in (_opened(params["call_jaxpr"]).debug_info, params["jvp_jaxpr_fun"].debug_info)
+    )
 
 
 def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:

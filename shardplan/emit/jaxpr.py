@@ -15,9 +15,10 @@ from shardplan.algorithms.strategy import Run, Shard, Strategy, is_key
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.emit.derivatives import constrained
 from shardplan.emit.implied import implied_buffers
-from shardplan.emit.manual import Held, exchanger, reducer, unreducer
+from shardplan.emit.manual import Held, exchanger, is_on_cpu, reducer, unreducer
 from shardplan.emit.outline import Outliner, Placed
 from shardplan.emit.steps import StepFunctions
+from shardplan.emit.widening import with_wide_products
 from shardplan.graph.ir import Block, Call, Op
 from shardplan.graph.normalize import UNSENT
 from shardplan.rules import TRAITS
@@ -35,7 +36,8 @@ _RENAMES = (CONSTRAINT, OUTPUT, "shard_alike")
 def emit(schedule: Schedule, mesh: AnyMesh) -> Jaxpr:
     """A closed jaxpr with the signature of the original. ``mesh`` has Auto axes."""
     with compat.ambient_mesh(mesh):
-        return _Writer(_Shared(schedule, mesh), schedule.main).jaxpr()
+        jaxpr = _Writer(_Shared(schedule, mesh), schedule.main).jaxpr()
+        return with_wide_products(jaxpr) if is_on_cpu(mesh) else jaxpr
 
 
 class _Shared:

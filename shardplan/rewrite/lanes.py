@@ -136,6 +136,6 @@ def _split(scan: Eqn, lanes: int) -> Eqn:
     try:
         with compat.tracing_for(compat.avals_within(scan)):
             (call,) = compat.traced_in_place_of(scan, jax.jit(scan_in_lanes)).eqns
-    except NotImplementedError:  # some primitive in the body has no rule for vmap
+    except (NotImplementedError, ValueError):  # vmap refuses it, as it does a cond of host arrays
         return scan
     return call.replace(scan.invars, scan.outvars, source_info=scan.source_info)

@@ -1,7 +1,7 @@
 """What a rewrite may do to an equation without changing the function.
 
-Lanes, microbatches, chunks, pipelines and recomputation all ask here. A change is allowed only
-where the primitive's rule and traits show it to be safe, so a primitive with none is left alone.
+Lanes, microbatches, chunks, pipelines and recomputation all ask here. An equation is mapped only
+where the primitive's rule and traits show that to be safe, so a primitive with none never is.
 """
 
 from __future__ import annotations
@@ -71,7 +71,8 @@ def _first(eqns: Iterable[Eqn], change: Change, seen: set[tuple[int, Change]]) -
         if Change.MAP in change and name in ("cond", "while"):
             # Under vmap every lane runs every branch, and as many trips as any other lane.
             inner_change |= Change.SPECULATE | Change.UNGUARD
-        for body in calls.bodies(eqn) if name in calls.WITH_BODIES else ():
+        # A linear solve has more jaxprs than the one that runs: its derivative runs the others.
+        for body in compat.inner_jaxprs(eqn) if name in calls.WITH_BODIES else ():
             if (id(body), inner_change) not in seen:
                 seen.add((id(body), inner_change))
                 if hazard := _first(body.eqns, inner_change, seen):
@@ -123,4 +124,4 @@ def _holds_loop(eqn: Eqn) -> bool:
 
 def _is_jaxs_own(call: Eqn) -> bool:
     """JAX's forward rules, such as that of ``relu``, treat each lane by itself."""
-    return call.primitive.name == "custom_jvp_call" and compat.is_from_jax(calls.bodies(call)[0])
+    return call.primitive.name == "custom_jvp_call" and compat.is_from_jax(call)

@@ -37,7 +37,8 @@ def linear_in(name: str, operands: Sequence[Any], results: Sequence[Any]) -> lis
 
     def stays_a_sum(dtype: Any) -> bool:
         if jnp.issubdtype(results[0], jnp.inexact):
-            return not _wraps_soon(dtype)
+            # Integer terms may wrap where their sum does not, or the other way round.
+            return jnp.issubdtype(dtype, jnp.inexact)
         return dtype == results[0] and not TRAITS[name].rounds_integers
 
     ways = _ways(name, len(operands), len(results))
@@ -92,12 +93,6 @@ def _ways(name: str, operands: int, results: int) -> Sequence[Positions]:
         case "dot_general":
             return [(0,), (1,)]
     return TRAITS[name].linear_in
-
-
-def _wraps_soon(dtype: Any) -> bool:
-    """Terms of such integers may have wrapped where their sum has not, or the other way round."""
-    is_integer = jnp.issubdtype(dtype, jnp.integer)
-    return is_integer and (dtype.itemsize < 4 or jnp.issubdtype(dtype, jnp.unsignedinteger))
 
 
 def _is_safe(signature: OpSignature, positions: Positions) -> bool:

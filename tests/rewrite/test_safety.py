@@ -11,12 +11,14 @@ from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
 from shardplan import compat
+from shardplan.rewrite import Rewrites
 from shardplan.rewrite.lanes import independent_scans
 from shardplan.rewrite.parts import Split, in_parts
 from shardplan.rewrite.pipeline import Pipeline, pipelined
 from tests.helpers import assert_close, make_mesh, normal, shaped
 from tests.support.parts import Traced
 from tests.support.pipelines import training
+from tests.support.rewriting import rewritten_by
 
 W, X = normal(4, 8, 8, scale=0.4), normal(8, 8, seed=1)
 ROWS = {"mesh": {"x": 4}, "in_shardings": P("x")}
@@ -94,6 +96,39 @@ def test_lanes_stay_under_an_outer_gradient_where_that_is_safe():
     assert lengths == {2}
 
 
+def test_a_cond_of_host_arrays_stays_out_of_lanes():
+    def magnitude(row):
+        on_host = [lambda r, k=k: jax.device_put(k * r, jax.memory.Space.Host) for k in (1, -1)]
+        return jax.device_put(lax.cond(row[0] > 0, *on_host, row), jax.memory.Space.Device)
+
+    same(lambda x: lax.map(magnitude, x), X, **ROWS)
+
+
+def with_users_rule(row):
+    sine = jax.custom_jvp(lax.sin)
+    sine.defjvp(lambda x, t: (lax.sin(*x), t[0] * scaled_by_its_batch(*x)))
+    return sine(row)
+
+
+@pytest.mark.parametrize(
+    "trip",
+    [
+        with_users_rule,
+        lambda r: lax.custom_root(
+            lambda y: y - r, r, lambda _, y: y, lambda _, y: y * scaled_by_its_batch(r)
+        ),
+        lambda r: lax.custom_linear_solve(
+            jnp.negative, r, lambda _, b: -b, lambda _, b: -b * scaled_by_its_batch(r)
+        ),
+    ],
+)
+def test_code_that_only_a_derivative_runs_is_not_mapped(trip):
+    def total(x):
+        return lax.map(trip, x).sum()
+
+    assert_close(jax.grad(sp.jit(total, **ROWS))(X), jax.grad(total)(X))
+
+
 # Parts
 
 
@@ -130,6 +165,30 @@ def test_terms_are_never_enlarged(trip):
     jaxpr = jax.make_jaxpr(total)(W, X, 0.0)
     with pytest.raises(sp.ShardplanError, match="cannot be cut"):
         in_parts(jaxpr, Split("microbatch", 2, 0, ((1, 0),)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.int32, jnp.float64])
+def test_terms_are_not_rounded_to_float32(dtype):
+    """Each part's term would lose the 1 that is all of the sum."""
+
+    def total(w, x):
+        def trip(t, w):
+            return t + (x @ w).sum(dtype=dtype).astype(jnp.float32), None
+
+        return lax.scan(trip, jnp.float32(0), w)[0]
+
+    with jax.enable_x64(True):
+        w, x = jnp.ones((2, 1, 1), dtype), jnp.array([[2**30 + 1], [-(2**30)]], dtype)
+        with pytest.raises(sp.ShardplanError, match="cannot be cut"):
+            in_parts(jax.make_jaxpr(total)(w, x), Split("microbatch", 2, 0, ((1, 0),)))
+
+
+def test_a_running_maximum_may_start_weakly_typed():
+    def largest(w, x):
+        return lax.scan(lambda top, w: (jnp.maximum(top, (x @ w).max()), None), -jnp.inf, w)[0]
+
+    traced = Traced(largest, W, X)
+    traced.check(in_parts(traced.jaxpr, Split("microbatch", 2, 0, ((1, 0),))))
 
 
 def test_terms_may_shrink():
@@ -209,6 +268,19 @@ def test_a_pipeline_that_could_change_the_function_is_refused_with_its_line(prep
     fn = layers(lambda h, w: jnp.tanh(h @ prepare(w)))
     with pytest.raises(sp.ShardplanError, match=rf"at test_safety.py:\d+ .*{cause}"):
         sp.jit(fn, pipeline="s", **SEARCHED).plan(W, X)
+
+
+def test_a_pipeline_that_merged_weights_forbid_says_where_to_merge_them():
+    fn = training(lambda h, w: jnp.tanh(h @ (w[:, :2] @ w[:2])))
+    with pytest.raises(sp.ShardplanError, match="weights from other weights, do that before"):
+        pipelined(jax.make_jaxpr(fn)(W, X), Pipeline("s", 2, 2, 1))
+
+
+def test_the_cpu_runs_the_float32_gradient_of_a_bfloat16_pipeline():
+    fn = training(lambda h, w: jnp.tanh(h @ w))
+    args = W[:2].astype(jnp.bfloat16), normal(8, 3, 8).astype(jnp.bfloat16)
+    with rewritten_by(lambda _: Rewrites(pipeline=Pipeline("s", 2, 2, 1))):
+        same(fn, *args, tolerance=2e-2, mesh={"s": 2})
 
 
 def test_pipelined_layers_share_one_dropout_key():

@@ -198,6 +198,8 @@ def partial_way(eqn: Eqn, given: States) -> Way | None:
     kinds = {state for state in given if isinstance(state, Partial)}
     if kinds == {Partial(name)} and name != "add":
         return Way(given, (Partial(name),))
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
+        return Way(given, given)  # it only changes a weak type
     linear = runs_on_terms(eqn, terms) if kinds == {SUM} else None
     if linear is None:
         return None

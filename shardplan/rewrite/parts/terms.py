@@ -40,6 +40,8 @@ def _is_safe(eqn: Eqn, positions: Positions) -> bool:
     name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
     if jnp.issubdtype(dtype, jnp.integer):  # they wrap, and so any order gives the same
         return True
+    if name == "convert_element_type":
+        return jnp.finfo(term_type(dtype)).bits >= jnp.finfo(eqn.invars[0].aval.dtype).bits
     if name not in SCALINGS:
         return not TRAITS[name].contraction
     scale = eqn.invars[1 - positions[0]]

@@ -220,10 +220,13 @@ def _guesses(
 def _why(coupled: Coupled, source: str) -> str:
     first = coupled.nodes[0]
     line = next(filter(None, (node.source for node in coupled.nodes)), source)
-    return (
+    why = (
         f"The rows of the batch are coupled at {line}, where {first.name} {coupled.how}. Let the "
         "layers treat each row by itself, and combine the rows after the scan."
     )
+    if compat.is_transposed(coupled.nodes[-1].eqn):  # a weight's gradient is a sum over the rows
+        why += " If they compute weights from other weights, do that before the scan."
+    return why
 
 
 def _check_reductions(scan: Node, way: Way, source: str) -> None:
