@@ -15,7 +15,7 @@ import jax
 from jax.sharding import AxisType, Mesh
 
 from shardplan.cost.compilers import CPU
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from tests.support import workloads
 from tests.support.workloads import Expert, MeshShape, Workload
 

@@ -24,7 +24,7 @@ from benchmarks.pod_report import Timing
 from shardplan.decorator import Planned
 from shardplan.hardware import meshes, presets
 from shardplan.hardware.description import peak_flops
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from shardplan.verify.compare import is_out_of_memory
 from tests.support import workloads
 from tests.support.workloads import Workload

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import compiling
+from shardplan import hlo
 from shardplan.decorator import Planned
 from shardplan.units import format_bytes
-from shardplan.verify import hlo
 from tests.support import workloads
 from tests.support.workloads import Workload
 from tests.support.workloads.pinned import pinned

@@ -13,8 +13,9 @@ from typing import Any
 import jax
 
 import shardplan as sp
+from shardplan import hlo
 from shardplan.hardware import meshes
-from shardplan.verify import dump, hlo
+from shardplan.hlo import dump
 from tests.support.forced import QUICK_COMPILE
 from tests.support.random_programs import generate
 from tests.support.random_traffic import Outcome, one_device, planned

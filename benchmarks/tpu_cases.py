@@ -14,7 +14,7 @@ import jax
 
 import shardplan as sp
 from benchmarks.compiling import CACHE, Program, argument_bytes
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from shardplan.verify.compare import is_out_of_memory
 from tests.support import workloads
 from tests.support.workloads import LLAMA_70B, Expert, Workload, meshes

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import shardplan as sp
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from tests.support.workloads import GIB, LLAMA_8B, LLAMA_70B, Llama, meshes
 
 TOLERANCE = 0.25

@@ -17,9 +17,9 @@ from benchmarks.compiling import Program
 from benchmarks.tpu_cases import HELD_OUT, TUNED, Case, compiled, compiled_expert, ranked_experts
 from shardplan.hardware import presets
 from shardplan.hardware.network import Network
+from shardplan.hlo.timeline import CompiledTime, timeline
 from shardplan.sharding.axes import mesh_axes
 from shardplan.units import format_bytes, format_seconds
-from shardplan.verify.timeline import CompiledTime, timeline
 
 MOST_SLOWDOWN, MOST_MEAN = 1.02, 0.95
 MOST_MEMORY, WORTH_THE_MEMORY = 1.5, 0.95

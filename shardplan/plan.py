@@ -19,7 +19,7 @@ from shardplan.explain.live import LiveRecord
 from shardplan.hardware.description import Hardware
 from shardplan.planning.logical import nearest_rules
 from shardplan.planning.program import Solution
-from shardplan.record import file, structure
+from shardplan.record import file, pytrees
 from shardplan.record.recorded import RecordedPlan
 from shardplan.record.schema import (
     Alternative,
@@ -86,7 +86,7 @@ class Plan:
         if isinstance(record, LiveRecord) and self._solution is not None:
             return record.argument_tree(self._solution.shardings(outputs=False))
         inputs = record.inputs[record.trees.first_argument :]
-        return structure.rebuild(record.trees.arguments, self._shardings(inputs))
+        return pytrees.rebuild(record.trees.arguments, self._shardings(inputs))
 
     @property
     def out_shardings(self) -> Any:
@@ -94,7 +94,7 @@ class Plan:
         record = self._record
         if isinstance(record, LiveRecord) and self._solution is not None:
             return record.result_tree(self._solution.shardings(outputs=True))
-        return structure.rebuild(record.trees.result, self._shardings(record.outputs))
+        return pytrees.rebuild(record.trees.result, self._shardings(record.outputs))
 
     def _shardings(self, ports: Sequence[BoundaryArray]) -> list[NamedSharding]:
         return [port.sharding_on(self.mesh) for port in ports]

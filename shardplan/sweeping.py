@@ -23,8 +23,8 @@ from shardplan.errors import ShardplanError
 from shardplan.explain.live import LiveRecord
 from shardplan.log import LOGGER
 from shardplan.plan import Plan
+from shardplan.record.atomic_write import write_text
 from shardplan.record.recorded import RecordedPlan
-from shardplan.record.writing import write_text
 from shardplan.report import points
 from shardplan.report.points import Outcome
 from shardplan.trace.source import is_users

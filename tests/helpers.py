@@ -4,7 +4,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from shardplan.verify import dump, hlo
+from shardplan import hlo
+from shardplan.hlo import dump
 
 
 def normal(*shape, seed=0, scale=1.0):

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
 from shardplan.hardware import meshes, presets
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from tests.helpers import make_mesh, shaped
 from tests.support.devices import gpus
 

@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from tests.helpers import assert_close, normal
 
 # Links so slow that the search replicates all that it has room for.

@@ -1,10 +1,10 @@
 """``step.audit``: what plain ``jax.jit`` compiles from a function and its pins, beside the plan.
 
 plain.py      lowers the function as the user would
-kernels.py    stands in for the kernels that simulated devices lack
-reading.py    prices a compiled program by source line
-findings.py   sets that beside the plan's program
-record.py     makes of it what a plan's views show
+stand_ins.py  stands in for the kernels that simulated devices lack
+by_line.py    credits the price of a compiled program to source lines
+findings.py   compares that with the plan's program
+record.py     turns it into a record, which a plan's views can show
 result.py     is what the user gets
 """
 
@@ -34,7 +34,7 @@ def audit(
     mesh: AnyMesh | int,
     planned: tuple[Plan, Runner] | ShardplanError,
 ) -> Audit:
-    """``planned`` is the plan for this call, or why there is none."""
+    """Audit one call. ``planned`` is the plan for that call, or the error that refused it."""
     if isinstance(planned, tuple):
         ours = planned[1].program
         options = replace(options, hardware=ours.hardware, memory_limit=ours.stated_limit)

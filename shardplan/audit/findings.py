@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shardplan.audit.reading import Reading
+from shardplan.audit.by_line import CostByLine
+from shardplan.cost.overlap import step_seconds
 from shardplan.record.schema import Finding, Line, Record
 from shardplan.report.folding import fold_collectives
 from shardplan.units import format_bytes, format_seconds
 
 SHARE_OF_TIME = 0.02
-"""A saving of less of the step than this is not worth a word."""
+"""A saving of a smaller share of the step than this is not reported."""
 _REMEDY = "Run the plan, with sp.jit in place of jax.jit."
 _OF_THE_PLANNER = ("no-rule", "reversed")
-"""Findings whose remedy is an option of shardplan's, and means nothing to ``jax.jit``."""
+"""The kinds of finding whose remedy is an option that ``jax.jit`` does not have."""
 
 
-def shared(plain: Reading, plan: Record) -> Iterator[Finding]:
+def shared(plain: CostByLine, plan: Record) -> Iterator[Finding]:
     """The findings of propagation, less those whose traffic ``jax.jit`` has mostly avoided."""
     ours, theirs = (
         {line.source: line.communication_seconds for line in each.lines} for each in (plan, plain)
@@ -28,13 +29,13 @@ def shared(plain: Reading, plan: Record) -> Iterator[Finding]:
             yield finding
 
 
-def saving(plain: Reading, planned: Reading) -> float:
-    """The plan gets no credit for collectives that a backend might merge away by itself."""
+def saving(plain: CostByLine, planned: CostByLine) -> float:
+    """The seconds that the plan saves, less what a backend might save by merging collectives."""
     as_written = plain.cost.seconds - planned.cost.seconds
     return min(as_written, plain.merged_seconds - planned.merged_seconds)
 
 
-def excesses(plain: Reading, planned: Reading) -> Iterator[Finding]:
+def excesses(plain: CostByLine, planned: CostByLine) -> Iterator[Finding]:
     """The lines on which ``jax.jit``'s program spends more than the plan's, both as compiled.
 
     The two programs may credit the same work to neighbouring lines. So no line is blamed for more
@@ -48,9 +49,13 @@ def excesses(plain: Reading, planned: Reading) -> Iterator[Finding]:
 
     def saved(line: Line, compute: float, communication: float) -> float:
         share = communication / line.communication_seconds if communication else 0.0
-        hidden = min(cost.compute_seconds - compute, hideable - share * plain.hideable[line.source])
-        left = cost.compute_seconds - compute + cost.communication_seconds - communication
-        return min(cost.seconds - left + plain.hidden_share * hidden, saving(plain, planned))
+        left = step_seconds(
+            cost.compute_seconds - compute,
+            cost.communication_seconds - communication,
+            hideable - share * plain.hideable[line.source],
+            plain.hidden_share,
+        )
+        return min(cost.seconds - left, saving(plain, planned))
 
     for line in plain.lines:
         other = ours.get(line.source, Line(line.source, "", 0, 0, 0))

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardplan import compat
-from shardplan.audit.kernels import StandIns
+from shardplan.audit.stand_ins import StandIns
 from shardplan.planning.program import BoundaryPin, Program
 from shardplan.sharding.axes import whole_prefix
 from shardplan.sharding.partition_spec import to_partition_spec
@@ -22,7 +22,7 @@ from shardplan.trace.tracing import call_flat
 def lowered_plainly(
     program: Program, arguments: Arguments, mesh: Mesh, kernels: StandIns
 ) -> jax.stages.Lowered:
-    """It takes and returns flat lists of arrays, in the order of the program's own."""
+    """Lower the function so that it takes and returns flat lists, in the program's order."""
     traced, avals = program.traced, arguments.signature.avals
     if isinstance(traced.ambient, Mesh) and not mesh.explicit_axes:
         mesh = traced.ambient  # which has Explicit axes, if the function needs them
@@ -51,7 +51,7 @@ def lowered_plainly(
 
 
 def _sharding(port: BoundaryPin, aval: Any, mesh: Mesh) -> NamedSharding | None:
-    """``jax.jit`` reads no metadata, so that stands in only for an array that is not placed yet."""
+    """The sharding that ``jax.jit`` is given. Flax metadata counts only for unplaced arrays."""
     if port.tagged is not None:
         return NamedSharding(mesh, port.tagged)
     if port.committed is not None and (port.written is None or port.is_metadata):
@@ -73,7 +73,7 @@ def _if_closed(sharding: NamedSharding | None) -> NamedSharding | None:
 
 
 def _constrained(arrays: Sequence[Any], shardings: Sequence[NamedSharding | None]) -> list[Any]:
-    """An argument cannot have open dimensions in ``jax.jit``, but a constraint on it can."""
+    """Apply shardings with open dimensions as constraints, since ``jax.jit`` takes none."""
     return [
         x if _if_closed(sharding) is sharding else lax.with_sharding_constraint(x, sharding)
         for x, sharding in zip(arrays, shardings, strict=True)

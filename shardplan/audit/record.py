@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import Mesh
 
-from shardplan.audit.reading import Reading
+from shardplan.audit.by_line import CostByLine
 from shardplan.planning.program import Program
 from shardplan.record import schema
 from shardplan.record.fingerprint import release
-from shardplan.record.listing import Numbers
+from shardplan.record.listing_tables import Numbers
 from shardplan.rules.signature import INPUT, OUTPUT
 from shardplan.sharding.axes import Tiling, local_size, mesh_axes
 from shardplan.sharding.tensor import Sharding
@@ -22,9 +22,9 @@ from shardplan.units import type_name
 
 
 def record_of(
-    program: Program, mesh: Mesh, placed: Sequence[jax.sharding.Sharding], reading: Reading
+    program: Program, mesh: Mesh, placed: Sequence[jax.sharding.Sharding], priced: CostByLine
 ) -> schema.Record:
-    """``placed`` are the arguments' shardings, and then the results'. It has no findings yet."""
+    """Make a record with no findings. ``placed`` has the shardings of arguments, then results."""
     first, traced = len(program.traced.refs), program.traced
     avals = [*program.signature.avals, *traced.jaxpr.out_avals[: len(traced.tags)]]
     given = len(program.signature.avals)
@@ -57,16 +57,16 @@ def record_of(
         header=_header(program, mesh),
         fingerprint="",
         hardware=program.hardware,
-        cost=reading.cost,
+        cost=priced.cost,
         search=None,
         unknown_primitives=(),
         findings=(),
         inputs=tuple(arrays[:given]),
         outputs=tuple(arrays[given:]),
         trees=schema.Trees((), 0, ()),
-        collectives=reading.collectives,
-        lines=reading.lines,
-        memory=_memory(arrays[:given], reading.cost.peak_memory, program.locator.default),
+        collectives=priced.collectives,
+        lines=priced.lines,
+        memory=_memory(arrays[:given], priced.cost.peak_memory, program.locator.default),
         listing=schema.Listing(
             tuple(types), tuple(shardings), places, tuple(operations), tuple(rows)
         ),
@@ -89,7 +89,7 @@ def _header(program: Program, mesh: Mesh) -> schema.Header:
 
 
 def _tiling(sharding: jax.sharding.Sharding, shape: tuple[int, ...], mesh: Mesh) -> Tiling:
-    """Read off where the shards lie, since a compiled program's shardings need not name axes."""
+    """Infer a tiling from where the shards lie, since a compiled sharding may name no axes."""
     if sharding.is_fully_replicated:
         return ((),) * len(shape)
     slices = sharding.devices_indices_map(shape)
@@ -105,7 +105,7 @@ def _tiling(sharding: jax.sharding.Sharding, shape: tuple[int, ...], mesh: Mesh)
 
 
 def _memory(inputs: Sequence[schema.BoundaryArray], peak: int, source: str) -> schema.MemoryUse:
-    """The compiler says how much it needs, and not when."""
+    """Split the peak into the arguments and the rest. The compiler reports no timeline."""
     live = [
         schema.Live(f"{port.path} {type_name(port.dtype, port.shape)}", source, port.bytes)
         for port in inputs

@@ -17,14 +17,15 @@ import jax
 from jax.sharding import Mesh, Sharding
 
 from shardplan import compat
+from shardplan.audit.by_line import CostByLine, cost_by_line
 from shardplan.audit.findings import SHARE_OF_TIME, excesses, saving, shared
-from shardplan.audit.kernels import StandIns, stand_ins
 from shardplan.audit.plain import lowered_plainly
-from shardplan.audit.reading import Reading, read
 from shardplan.audit.record import record_of
+from shardplan.audit.stand_ins import StandIns, stand_ins
 from shardplan.cost.compilers import CPU, backend_of
 from shardplan.cost.total import Cost
 from shardplan.errors import ShardplanError
+from shardplan.hlo import dump
 from shardplan.log import stage
 from shardplan.plan import Plan
 from shardplan.planning.program import Program, Solution
@@ -38,11 +39,10 @@ from shardplan.runtime.runner import Runner
 from shardplan.sharding.partition_spec import AnyMesh
 from shardplan.trace.arguments import Arguments
 from shardplan.units import format_bytes, format_seconds
-from shardplan.verify import dump
 
-_WORTH_A_ROW = 0.005
+_LEAST_SHARE_SHOWN = 0.005
 _NEVER_RUN = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-"""They make only the machine code worse, which takes most of the CPU compiler's time."""
+"""These options skip the optimisation of machine code, most of the CPU compiler's time."""
 
 
 class Audit:
@@ -66,38 +66,38 @@ class Audit:
         else:
             self._refusal = str(planned).splitlines()[0].partition(". ")[0]
         self._explained: Record | None = None
-        """Propagation from the same pins, which is the nearest that the planner has to XLA's."""
-        self._nearest: Solution | None = None
+        """The record of propagation from the same pins, which approximates what XLA does."""
+        self._propagated: Solution | None = None
         with contextlib.suppress(ShardplanError):  # jax.jit may take what the planner cannot
-            nearest = propagated(program, mesh)
-            self._nearest, self._explained = nearest, Plan._of(nearest)._record
-        kernels = self._stand_ins(self._nearest)
+            solution = propagated(program, mesh)
+            self._propagated, self._explained = solution, Plan._of(solution)._record
+        kernels = self._stand_ins(self._propagated)
         assumed = self._explained.assumptions if self._explained else None
         self._loops = tuple(each for each in assumed or () if each.quantity == "trips")
         self._assumed = tuple(assumed or ()) if kernels else self._loops
-        compiled, self._reading = self._compile(
+        compiled, self._plain = self._compile(
             lambda: lowered_plainly(program, arguments, mesh, kernels),
             program,
             mesh,
             "under jax.jit",
         )
-        self._bare = record_of(program, mesh, self._placed(compiled), self._reading)
+        self._base_record = record_of(program, mesh, self._placed(compiled), self._plain)
 
     def _stand_ins(self, solution: Solution | None) -> StandIns:
         is_simulated = backend_of(self._mesh) is CPU and self._program.compiler.name != CPU.name
         return stand_ins(solution.problem.graph) if solution and is_simulated else {}
 
     def _placed(self, compiled: jax.stages.Compiled | None) -> list[Sharding]:
-        """If the compiler did not finish, what is not pinned is as propagation has it."""
+        """The shardings of arguments and results: the compiler's, or else propagation's."""
         if compiled is not None:
             return [*compat.input_shardings(compiled), *compat.output_shardings(compiled)]
-        assert self._nearest is not None
-        ins = self._nearest.shardings(outputs=False)[len(self._program.traced.refs) :]
-        return [*ins, *self._nearest.shardings(outputs=True)]
+        assert self._propagated is not None
+        ins = self._propagated.shardings(outputs=False)[len(self._program.traced.refs) :]
+        return [*ins, *self._propagated.shardings(outputs=True)]
 
     def _compile(
         self, lower: Callable[[], jax.stages.Lowered], program: Program, mesh: AnyMesh, how: str
-    ) -> tuple[jax.stages.Compiled | None, Reading]:
+    ) -> tuple[jax.stages.Compiled | None, CostByLine]:
         name, options = program.options.name, program.options.compiler_options or {}
         if backend_of(self._mesh) is CPU:
             options = {**_NEVER_RUN, **options}
@@ -108,8 +108,8 @@ class Audit:
         except ShardplanError:
             raise
         except (RuntimeError, ValueError) as error:
-            if isinstance(error, dump.Unfinished) and self._nearest is not None:
-                return None, read(error.text, 0, program, mesh.shape, trips)
+            if isinstance(error, dump.Unfinished) and self._propagated is not None:
+                return None, cost_by_line(error.text, 0, program, mesh.shape, trips)
             reason = str(error).partition("\n")[0]
             raise ShardplanError(
                 f"Cannot audit {name}: the {backend_of(self._mesh).name.upper()} compiler refuses "
@@ -117,11 +117,12 @@ class Audit:
                 "backend, audit it on sp.tpu_mesh(...) or on the real devices. If it is out of "
                 "memory, see what .plan(...) holds at its peak."
             ) from error
-        return compiled, read(text, dump.peak_memory(compiled) or 0, program, mesh.shape, trips)
+        peak = dump.peak_memory(compiled) or 0
+        return compiled, cost_by_line(text, peak, program, mesh.shape, trips)
 
     @functools.cached_property
-    def _planned(self) -> Reading | None:
-        """The plan as compiled. That takes a while, and ``cost`` and ``collectives`` do without."""
+    def _planned(self) -> CostByLine | None:
+        """The cost of the compiled plan. It is compiled only when a comparison needs it."""
         runner = self._runner
         if runner is None:
             return None
@@ -135,11 +136,11 @@ class Audit:
 
         It is 0 if that compiler lacks one of the program's operations, or reports none.
         """
-        return self._reading.cost
+        return self._plain.cost
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
-        return self._reading.collectives
+        return self._plain.collectives
 
     @property
     def plan(self) -> Plan | None:
@@ -149,27 +150,27 @@ class Audit:
     @property
     def seconds_saved(self) -> float | None:
         """What the plan is predicted to save, with both programs compiled and priced alike."""
-        return None if self._planned is None else saving(self._reading, self._planned)
+        return None if self._planned is None else saving(self._plain, self._planned)
 
     @functools.cached_property
     def findings(self) -> tuple[Finding, ...]:
         """The lines that cost more than in the plan, and the waste that the pins cause."""
-        found = list(shared(self._reading, self._explained)) if self._explained else []
+        found = list(shared(self._plain, self._explained)) if self._explained else []
         if self._plan is not None and self._planned is not None:
             named = {finding.source for finding in found if finding.kind == "constraint"}
             whole = (finding for finding in self._plan.findings if finding.kind == "annotations")
             found += [finding for finding in whole if finding.source not in named]
-            found += excesses(self._reading, self._planned)
+            found += excesses(self._plain, self._planned)
         return tuple(sorted(found, key=lambda finding: -finding.seconds_saved))
 
     @functools.cached_property
     def _record(self) -> Record:
-        return replace(self._bare, findings=self.findings, assumptions=self._assumed)
+        return replace(self._base_record, findings=self.findings, assumptions=self._assumed)
 
     def _verdict(self) -> Iterator[Verdict]:
         cost, program = self.cost, self._program
         yield Verdict("Predicted time", format_seconds(cost.seconds), _parts(cost))
-        if (merged := self._reading.merged_seconds) < (1 - _WORTH_A_ROW) * cost.seconds:
+        if (merged := self._plain.merged_seconds) < (1 - _LEAST_SHARE_SHOWN) * cost.seconds:
             detail = "if the backend merges equal collectives and sums; savings count from here"
             yield Verdict("At best", format_seconds(merged), detail)
         peak, limit = cost.peak_memory, program.memory_limit
@@ -186,7 +187,7 @@ class Audit:
         if self._plan is None or self._planned is None:
             yield Verdict("With sp.jit", "no plan", self._refusal, True)
             return
-        ours, saved = self._planned.cost, saving(self._reading, self._planned)
+        ours, saved = self._planned.cost, saving(self._plain, self._planned)
         sizes = [(name, size) for name, size in self._plan.mesh.shape.items() if size > 1]
         where = "" if self._plan.mesh.shape == self._mesh.shape else f", on {mesh_name(sizes)}"
         yield Verdict("With sp.jit", format_seconds(ours.seconds), _parts(ours) + where)
@@ -223,8 +224,9 @@ class Audit:
         return str(self.report())
 
     def __repr__(self) -> str:
+        name = self._base_record.header.name
         return (
-            f"<Audit of {self._bare.header.name}: predicted {format_seconds(self.cost.seconds)}, "
+            f"<Audit of {name}: predicted {format_seconds(self.cost.seconds)}, "
             f"{format_bytes(self.cost.wire_bytes)} sent>"
         )
 

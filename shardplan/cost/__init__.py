@@ -1,1 +1,1 @@
-"""From a schedule and a description of the hardware to time and memory."""
+"""Predict a schedule's time and memory from a description of the hardware."""

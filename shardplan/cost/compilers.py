@@ -1,4 +1,4 @@
-"""The habits of XLA's backends that decide how much memory and time a program takes."""
+"""The behaviour of XLA's backends that decides how much memory and time a program takes."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ None is set unasked: which of them libtpu accepts depends on the chip and on its
 class Compiler:
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
-    """What it must be told, to keep to the order and the overlap that are predicted."""
+    """The compiler options that make it keep to the predicted order and overlap."""
     stated: Mapping[str, bool] = field(default_factory=dict)
-    """Those of the user's options that change the prediction. A saved plan carries them."""
+    """The user's options that change the prediction. A saved plan carries them."""
     stores_transcendentals: bool = True
     """Whether it stores the result of ``exp`` and the like, or computes it for each reader."""
     overwrites_costly: bool = True
@@ -77,15 +77,15 @@ class Compiler:
     lanes: int = 1
     """The width of a tile. Arrays are stored in whole tiles."""
     slack: float = 1.0
-    """What short-lived temporaries are multiplied by, for gaps in the heap and for overlap."""
+    """The factor on short-lived temporaries that allows for fragmentation and overlap."""
     dequantises: bool = False
     """Whether a product reads a quantised operand as it is stored, and widens it as it goes."""
     hides_early: frozenset[str] = frozenset()
     """The kinds of collective that it starts ahead of earlier products. See ``overlap.py``."""
     hides_late: frozenset[str] = frozenset()
-    """Those that it leaves running during later products."""
+    """The kinds of collective that it leaves running during later products."""
     hidden_share: float = 0.8
-    """How much of their time it hides, given enough compute."""
+    """The share of those collectives' time that it hides, given enough compute."""
 
     def packing(self, kind: str, in_a_byte: int) -> int:
         """How many elements share a byte on the wire, if ``in_a_byte`` of them do in memory.
@@ -103,11 +103,11 @@ class Compiler:
         return Transfer(kind, axes, size / self.packing(kind, elements_in_a_byte(dtype)))
 
     def moved_bytes(self, tensor: Tensor, tiling: Tiling) -> float:
-        """To read or write a shard, whose tiles lie along the dimension that they pad least."""
+        """The bytes moved to read or write a shard, tiled along the dimension that pads least."""
         return _in_tiles(tensor, tiling, self.lanes)
 
     def stored_bytes(self, tensor: Tensor, tiling: Tiling, minor: int | None = None) -> int:
-        """Of a temporary. ``minor`` is the dimension that tiles lie along, if that is fixed."""
+        """The bytes of a temporary. ``minor`` is the dimension that tiles must lie along."""
         size = tensor.packed_bytes(tiling)
         size *= 2 if str(tensor.dtype) in self.widened else 1
         if minor is None or not size:
@@ -200,7 +200,7 @@ _BY_NAME = {compiler.name: compiler for compiler in (CPU, GPU, TPU)}
 
 
 def compiler_for(hardware: Hardware, options: Mapping[str, Any] | None = None) -> Compiler:
-    """The one that a plan is predicted for, under the user's ``options``, on any devices."""
+    """The compiler that a plan for this hardware is predicted for, under the user's ``options``."""
     compiler = _BY_NAME[memory_model(hardware)]
     known = {GPU: [_HIDES_LATENCY], TPU: list(_ASYNCHRONOUS)}.get(compiler, [])
     stated = {name: _is_on(value) for name, value in (options or {}).items() if name in known}
@@ -222,5 +222,5 @@ def _is_on(value: Any) -> bool:
 
 
 def backend_of(mesh: Mesh) -> Compiler:
-    """The one that really compiles for these devices. No other may be given its options."""
+    """The compiler that compiles for these devices. No other may be given its options."""
     return _BY_NAME[platform_of(mesh)]

@@ -19,11 +19,11 @@ from shardplan.sharding.axes import Shape, Tiling, ceil_div, count, flat, local_
 from shardplan.sharding.traffic import ALL_TO_ALL
 
 _ACCESSES = {"gather": 1} | dict.fromkeys(SCATTERS.split(), 2)
-"""For each index. A scatter reads the place that it writes."""
+"""The memory accesses for each index. A scatter also reads the place that it writes."""
 
 
 def flops(strategy: Strategy) -> float:
-    """Zero for a light operation, which is priced by its traffic."""
+    """The FLOPs on one device. A memory-bound operation has none, and is priced by its traffic."""
     filled = filled_shares(strategy.signature, strategy.local)
     return _flops_if_full(strategy) * max(filled.values(), default=1)
 
@@ -40,7 +40,7 @@ def _flops_if_full(strategy: Strategy) -> float:
 
 
 def traffic(strategy: Strategy, access: Access, compiler: Compiler | None) -> float:
-    """Without a ``compiler``, nothing is padded."""
+    """The bytes that an operation reads and writes. Without a ``compiler``, nothing is padded."""
     signature, traits, stored = strategy.signature, TRAITS[strategy.signature.name], access.stored
     if is_view(signature) or signature.name in (INPUT, CONSTANT):
         return 0.0
@@ -79,7 +79,7 @@ def copied(shape: Shape, before: Tiling, hop: Hop) -> int:
 
 
 def host_seconds(strategy: Strategy, hardware: Hardware) -> float:
-    """For a device's shard to reach the host's memory, or to come back."""
+    """The time for a device's shard to reach the host's memory, or to come back."""
     if not TRAITS[strategy.signature.name].crosses_host_link:
         return 0.0
     return strategy.signature.results[0].packed_bytes(strategy.results[0]) / hardware.host_bandwidth
@@ -103,7 +103,7 @@ def relayout_bytes(strategy: Strategy, sides: tuple[int, ...], compiler: Compile
 
 
 def indexing_seconds(strategy: Strategy, hardware: Hardware) -> float:
-    """Each index is an access of its own, however little it moves. Constant ones are slices."""
+    """The time of a gather or scatter that pays a memory latency for each variable index."""
     signature = strategy.signature
     if signature.name not in _ACCESSES or signature.box:
         return 0.0
@@ -113,7 +113,7 @@ def indexing_seconds(strategy: Strategy, hardware: Hardware) -> float:
 def compute_seconds(
     strategy: Strategy, work: float, access: Access, hardware: Hardware, compiler: Compiler
 ) -> float:
-    """Of one run, which does ``work`` FLOPs."""
+    """The time of one run of an operation that does ``work`` FLOPs."""
     moved = traffic(strategy, access, compiler if hardware.tile else None)
     seconds = max(
         moved / hardware.memory_bandwidth,

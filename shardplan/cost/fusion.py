@@ -25,7 +25,7 @@ def is_view(signature: OpSignature) -> bool:
 
 
 class Access(NamedTuple):
-    """How an operation meets memory."""
+    """How an operation reads and writes memory."""
 
     stored: tuple[bool, ...]
     """Which of its tensors are in memory, and not fused away."""
@@ -36,7 +36,7 @@ class Access(NamedTuple):
 
 
 class Fusion:
-    """A light value is fused if all its readers lie in one kernel that can take it in.
+    """The fusions of a graph. A cheap value is fused if one kernel has all its readers.
 
     This does not depend on the shardings.
     """
@@ -70,7 +70,7 @@ class Fusion:
         self.deferred = deferred
         """For each value, whether it need not be computed before its reader runs."""
         self.shared = shared
-        """Whether it is light and has several readers, so is either stored or computed again."""
+        """For each value, whether it is cheap and has several readers, so may be recomputed."""
         from_arguments, interned = _from_arguments(graph, ops), functools.cache(Access)
         quantised = _quantised(graph, base, stored, kernel, widening)
         self.access = {
@@ -105,7 +105,7 @@ def _accesses(
     read_through: set[Op],
     widening: dict[Op, int],
 ) -> dict[Op, tuple[bool, ...]]:
-    """A kernel reads an array once, however many of its operations use all of it."""
+    """Find which tensors each operation moves. A kernel reads a whole array only once."""
     read: set[tuple[Op, int]] = set()
     accesses = {}
     for op in ops:
@@ -168,7 +168,7 @@ def _quantised(
 
 
 def _from_arguments(graph: Graph, ops: list[Op]) -> dict[Op, tuple[int, ...]]:
-    """An argument keeps its order in memory through slices, loops and updates in place."""
+    """Find the operands that keep an argument's layout, through slices, loops and updates."""
     given: set[int] = set()
     operands = {}
     for op in ops:

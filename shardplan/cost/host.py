@@ -1,4 +1,4 @@
-"""Memory on the host."""
+"""Predict the peak of the host memory that offloaded arrays take."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from shardplan.graph.ir import Graph
 
 
 def host_peak(graph: Graph, memory: Memory) -> int:
-    """For one device. ``memory`` has the lifetimes of these arrays, with no bytes."""
+    """The peak of one device's arrays on the host, from their lifetimes in ``memory``."""
     changes = np.zeros(len(memory.timeline) + 2)
     for each in memory.allocations:
         value, tiling = each.buffer.value, each.buffer.tiling

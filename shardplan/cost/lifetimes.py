@@ -71,7 +71,7 @@ def simulate(schedule: Schedule, fusion: Fusion, compiler: Compiler) -> Memory:
 
 
 def _feature_dims(graph: Graph) -> dict[Shape, int]:
-    """Convolutions fix the layout of their images, and so of all that is shaped like them."""
+    """Find the minor dimension that convolutions fix for images, and for arrays of their shape."""
     dims = {}
     for op in graph.ops:
         if op.signature.name == "conv_general_dilated":
@@ -199,7 +199,7 @@ class _Tracker:
             self.library_call(step)
 
     def kernel(self, step: Step) -> None:
-        """An operation that the compiler writes itself, and so can fuse with others."""
+        """Track an operation whose code the compiler generates, and so can fuse with others."""
         traits, fused = TRAITS[step.op.signature.name], self.read(step.ins)
         if traits.fusion is not FusionClass.ELEMENTWISE:
             fused = Backing(fused.sources, (), True, fused.is_costly)  # no source is aligned
@@ -227,7 +227,7 @@ class _Tracker:
         return allocation
 
     def hash_in_loop(self, step: Step, loop: ThreefryLoop) -> None:
-        """The rounds of threefry run as a loop. Readers take the bits from what it carried."""
+        """Track threefry's rounds as a loop, from whose carry the readers take the bits."""
         self.read(step.ins)
         self.workspace(step.outs[0], step, loop.scratch)
         state = [self.workspace(out, step, loop.state // len(step.outs)) for out in step.outs]
@@ -239,7 +239,7 @@ class _Tracker:
         return is_four_bits and not self.compiler.packs_four_bits
 
     def unpacked_collective(self, step: Step) -> None:
-        """Both ends are copies with a byte for each element. Readers pack the result again."""
+        """Track a 4-bit collective, whose operand and result take a byte for each element."""
         (source,), (target,) = step.ins, step.outs
         tensor = self.graph.tensors[source.value]
         self.read(step.ins)
@@ -248,7 +248,7 @@ class _Tracker:
         self.backing[target] = Backing((received,), is_fused=True)
 
     def join_halo(self, step: Step) -> None:
-        """A window reads a copy of its operand with the halo. Its gradient reads that copy too."""
+        """Track the copy of an operand with its halo, which a window and its gradient read."""
         image, *others = step.ins
         backing = self.backing.get(image, _LITERAL)
         if id(backing) not in self._with_halo:
@@ -261,7 +261,7 @@ class _Tracker:
             self.allocate(buffer, step)
 
     def library_call(self, step: Step) -> None:
-        """A step that cannot fuse. Its operands must be in memory, some as transposed copies."""
+        """Track a step that cannot fuse. Its operands are in memory, some as transposed copies."""
         transposed_ins, transposed_outs = self.compiler.transposed(step)
         untransposed = [buffer for buffer in step.ins if buffer not in transposed_ins]
         copies = []

@@ -30,12 +30,12 @@ class Allocation:
     buffer: Buffer
     step: Step
     size: int
-    """In bytes. ``pack`` applies the slack, or sets it to zero if it occupies another's slot."""
+    """Its bytes. ``pack`` applies the slack, or sets them to zero if it occupies a slot."""
     start: int
     end: int
     """The last moment at which it is read."""
     reuses: tuple[Allocation, ...] = ()
-    """What it may overwrite, if that is not read afterwards."""
+    """The allocations that it may overwrite, if they are not read afterwards."""
     is_argument: bool = False
     slot: Allocation | None = None
     """The reserved memory that it occupies: a donated argument's, or that of a loop's carry."""
@@ -93,7 +93,7 @@ def _share_memory(allocations: list[Allocation], end: int) -> None:
 
 
 def _overwritable(new: Allocation, overwritten: set[Allocation]) -> Allocation | None:
-    """A dying operand of the same size; by preference, one that is in ``new``'s destination."""
+    """Find an operand of the same size that is not read again, best in ``new``'s destination."""
     found = None
     for old in new.reuses:
         is_read_only = old.is_argument and old.slot is None  # not donated

@@ -33,6 +33,19 @@ _NONE: frozenset[str] = frozenset()
 _OWN_SCHEDULE = ("scan", "while", "cond")
 
 
+def step_seconds(compute: float, communication: float, hideable: float, share: float) -> float:
+    """The time of a step, in which ``share`` of the ``hideable`` communication is hidden.
+
+    No more communication can hide than there is compute to hide it.
+    """
+    return compute + communication - share * min(compute, hideable)
+
+
+def hidden_share(hardware: Hardware, compiler: Compiler) -> float:
+    """The share of hideable communication that is hidden: the user's figure, or the compiler's."""
+    return compiler.hidden_share if hardware.overlap is None else hardware.overlap
+
+
 class Node(NamedTuple):
     """An operation, or a whole loop or ``cond``."""
 
@@ -51,11 +64,11 @@ class Overlap:
     def __init__(self, graph: Graph, hardware: Hardware, compiler: Compiler) -> None:
         self._graph, self._compiler = graph, compiler
         self._kinds: dict[int, frozenset[str]] = {}
+        self.share = hidden_share(hardware, compiler)
         if hardware.overlap is None:
-            self.share, self._anywhere = compiler.hidden_share, _NONE
+            self._anywhere = _NONE
             self._classify(graph.main)
         else:  # the user's one number holds for every collective
-            self.share = hardware.overlap
             self._anywhere = COLLECTIVES if self.share else _NONE
 
     def kinds(self, value: int) -> frozenset[str]:
@@ -63,7 +76,7 @@ class Overlap:
         return self._kinds.get(self._graph.root[value], self._anywhere)
 
     def within(self, op: Op) -> frozenset[str]:
-        """Those that can hide among an operation's own transfers.
+        """The kinds of collective that can hide among an operation's own transfers.
 
         A collective in the user's ``shard_map`` hides as a reshard of its results would. Other
         operations wait for what they send, such as halos.
@@ -79,7 +92,7 @@ class Overlap:
         return any(node.is_product for node in nodes)
 
     def _nodes(self, block: Block) -> Iterator[Node]:
-        """In program order, with calls opened."""
+        """Yield the block's operations in program order, with calls inlined."""
         root = self._graph.root
 
         def node(ins: list[int], outs: list[int], is_product: bool = False) -> Node:
@@ -116,7 +129,7 @@ def hidden_kinds(nodes: list[Node], compiler: Compiler) -> dict[int, frozenset[s
 
 
 def _reached(nodes: list[Node], start: Iterable[int]) -> set[int]:
-    """``start``, and all values that are made of it."""
+    """The values in ``start``, and all values that depend on them."""
     reached = set(start)
     for node in nodes:
         if not reached.isdisjoint(node.ins):

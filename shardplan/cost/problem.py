@@ -33,9 +33,9 @@ class Problem:
     compiler: Compiler | None = None
     """The XLA backend whose use of memory is predicted; by default the hardware's."""
     rewrites: Rewrites = field(default_factory=Rewrites)
-    """What was done to the program that ``graph`` is made of."""
+    """The rewrites that were applied to the program before ``graph`` was built."""
     topology: Topology | None = None
-    """Where the mesh's devices lie, if they say."""
+    """The physical positions of the mesh's devices, if the devices report them."""
 
     @cached_property
     def strategies(self) -> Strategies:
@@ -55,7 +55,7 @@ class Problem:
         return Decisions(tilings, deferred_sums(self.graph, self.strategies, tilings))
 
     def unsharded(self) -> CostBreakdown:
-        """With every value whole on every device."""
+        """The cost of the program with every value replicated on every device."""
         whole: list[Tiling] = [((),) * len(tensor.shape) for tensor in self.graph.tensors]
         return self.breakdown(Decisions(whole, [None] * len(self.graph.ops)))
 
@@ -67,7 +67,7 @@ class Problem:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Planning makes millions of small objects that all stay alive; scanning them is wasted."""
+    """Pause the garbage collector, which would scan millions of objects that all stay alive."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

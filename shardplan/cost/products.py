@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -19,26 +20,48 @@ _MOST_WASTE = 32
 """A product that would waste more of the matrix unit runs on the vector unit instead."""
 
 
-def product_seconds(strategy: Strategy, flops: float, hardware: Hardware) -> float:
-    signature, efficiency = strategy.signature, hardware.efficiency
-    traits = TRAITS[signature.name]
-    if not (traits.contraction or traits.tuned):
+def flop_rate(
+    hardware: Hardware,
+    dtype: Any,
+    precision: Any = None,
+    is_tuned: bool = True,
+    sizes: tuple[int, int, int] | None = None,
+) -> float:
+    """The FLOPs a second that a device reaches, for a plan and for compiled HLO alike.
+
+    Args:
+      dtype: The dtype that is multiplied.
+      precision: The ``precision`` parameter of a JAX primitive.
+      is_tuned: Whether the kernel is a product of the compiler's or of a vendor's library.
+      sizes: The rows, summed dimension and columns of a product, which is done in whole tiles.
+    """
+    efficiency = hardware.efficiency
+    if not is_tuned:
         efficiency = hardware.kernel_efficiency or efficiency
-    elif traits.contraction and hardware.tile:
-        efficiency /= tile_waste(*_matrix_sizes(strategy), hardware.tile)
-    return flops / (_rate(signature, hardware) * efficiency)
+    elif sizes and hardware.tile:
+        efficiency /= tile_waste(*sizes, hardware.tile)
+    return _peak_at(precision, dtype, hardware) * efficiency
 
 
-def _rate(signature: OpSignature, hardware: Hardware) -> float:
-    """The peak for the wider of the two arrays that an operation multiplies, at its precision."""
-    if not isinstance(hardware.flops, Mapping):
-        return hardware.flops
+def product_seconds(strategy: Strategy, flops: float, hardware: Hardware) -> float:
+    signature, traits = strategy.signature, TRAITS[strategy.signature.name]
+    sizes = _matrix_sizes(strategy) if traits.contraction and hardware.tile else None
+    dtype, precision = multiplied_dtype(signature, hardware), signature.params.get("precision")
+    return flops / flop_rate(hardware, dtype, precision, traits.contraction or traits.tuned, sizes)
+
+
+def multiplied_dtype(signature: OpSignature, hardware: Hardware) -> Any:
+    """The wider dtype of the two arrays that an operation multiplies, or else the slower."""
     tensors = signature.tensors
     if not TRAITS[signature.name].contraction:  # a kernel's tables may come first
         tensors = tuple(t for t in tensors if jnp.issubdtype(t.dtype, jnp.inexact)) or tensors
     multiplied = tensors[: min(2, len(signature.operands)) or 1]
-    dtype = max(multiplied, key=lambda t: (t.itemsize, -peak_flops(hardware, t.dtype))).dtype
-    precision = signature.params.get("precision")
+    return max(multiplied, key=lambda t: (t.itemsize, -peak_flops(hardware, t.dtype))).dtype
+
+
+def _peak_at(precision: Any, dtype: Any, hardware: Hardware) -> float:
+    if not isinstance(hardware.flops, Mapping):
+        return hardware.flops
     if isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm):
         return _algorithm_rate(precision, hardware) or peak_flops(hardware, dtype)
     if isinstance(precision, tuple):  # one for each operand
@@ -50,7 +73,7 @@ def _rate(signature: OpSignature, hardware: Hardware) -> float:
 def _algorithm_rate(
     algorithm: lax.DotAlgorithmPreset | lax.DotAlgorithm, hardware: Hardware
 ) -> float | None:
-    """An algorithm names the type that it multiplies in, and how many passes it takes."""
+    """The peak rate of a dot algorithm: that of its dtype, over the passes that it takes."""
     assert isinstance(hardware.flops, Mapping)
     if isinstance(algorithm, lax.DotAlgorithm):
         dtype = jnp.dtype(algorithm.lhs_precision_type)
@@ -65,7 +88,7 @@ def _algorithm_rate(
 
 
 def _matrix_sizes(strategy: Strategy) -> tuple[int, int, int]:
-    """One device's share, as a batch of products of [rows, summed] by [summed, columns]."""
+    """The sizes of one device's products of [rows, summed] by [summed, columns]."""
     rule, signature = strategy.rule, strategy.signature
     left, right, result = rule.members[0], rule.members[1], rule.members[-1]
 

@@ -1,4 +1,4 @@
-"""Add up a schedule."""
+"""Add up the time, traffic and memory of a schedule."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from shardplan.cost.fusion import Access, Fusion
 from shardplan.cost.host import host_peak
 from shardplan.cost.lifetimes import simulate
 from shardplan.cost.memory import Memory
-from shardplan.cost.overlap import Overlap
+from shardplan.cost.overlap import Overlap, step_seconds
 from shardplan.graph.ir import Graph, Op
 from shardplan.hardware.description import Hardware
 from shardplan.hardware.network import Network
@@ -24,7 +24,7 @@ from shardplan.sharding.traffic import Transfer
 
 @dataclass(frozen=True)
 class Cost:
-    """Predicted, for one device and one call. A ``cond`` counts its most expensive branch."""
+    """The predicted cost of one call to one device. A ``cond`` counts its slowest branch."""
 
     wire_bytes: float
     flops: float
@@ -33,7 +33,7 @@ class Cost:
     compute_seconds: float
     communication_seconds: float
     host_memory: int = field(default=0, compare=False)
-    """At its peak, for each device."""
+    """The peak of the host memory that each device uses."""
     mfu: float | None = field(default=None, compare=False)
     """The FLOPs without recomputation or repetition, over the step's time at the peak rate."""
 
@@ -63,7 +63,7 @@ class CostModel:
         self.network = Network(hardware, graph.mesh, topology)
         self.fusion = Fusion(graph, dequantises=self.compiler.dequantises)
         self.copy_rate = 1 / hardware.memory_bandwidth if self.compiler.copies_shards else 0.0
-        """Seconds for each byte that a reshard reads or writes on its own device."""
+        """The seconds for each byte that a reshard reads or writes on its own device."""
         self._known: dict[tuple[Strategy, Access], tuple[float, float]] = {}
 
     def work(self, strategy: Strategy, access: Access) -> tuple[float, float]:
@@ -82,7 +82,7 @@ class CostModel:
         return self.overlap.kinds(step.ins[0].value)
 
     def step_seconds(self, compute: float, communication: float, hideable: float) -> float:
-        return compute + communication - self.overlap.share * min(compute, hideable)
+        return step_seconds(compute, communication, hideable, self.overlap.share)
 
 
 class CostBreakdown:

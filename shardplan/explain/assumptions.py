@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-
+from shardplan.cost.products import multiplied_dtype
 from shardplan.graph.ir import Op
 from shardplan.graph.naming import operation_name
-from shardplan.hardware.description import Hardware, peak_flops
+from shardplan.hardware.description import peak_flops
 from shardplan.planning.naming import source_of
 from shardplan.planning.program import Solution
 from shardplan.record.schema import Assumption
@@ -59,7 +58,8 @@ def mfu(solution: Solution) -> float:
         if _RECOMPUTED not in solution.program.locator.scope(op):
             each = _whole_flops(op.signature, rules[op.signature]) / count(op.signature.free)
             trips = graph.block[op.outs[0]].trips if op.outs else 1
-            useful += trips * each / peak_rate(solution.problem.hardware, op.signature)
+            dtype = multiplied_dtype(op.signature, problem.hardware)
+            useful += trips * each / peak_flops(problem.hardware, dtype)
     return useful and useful / solution.breakdown.cost.seconds
 
 
@@ -72,11 +72,3 @@ def _whole_flops(signature: OpSignature, rule: Rule) -> float:
     else:
         return 0.0
     return work * (stated_fill(signature.eqn) or 1) if ragged_dims(signature) else work
-
-
-def peak_rate(hardware: Hardware, signature: OpSignature) -> float:
-    """For the wider of the two arrays that an operation multiplies."""
-    tensors = signature.tensors
-    if not TRAITS[signature.name].contraction:  # a kernel's tables may come first
-        tensors = tuple(t for t in tensors if jnp.issubdtype(t.dtype, jnp.inexact)) or tensors
-    return peak_flops(hardware, max(tensors[:2], key=lambda tensor: tensor.itemsize).dtype)

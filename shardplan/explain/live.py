@@ -18,9 +18,9 @@ from shardplan.explain.reasons import reasons
 from shardplan.explain.rewrites import rewrites_of, variants_of
 from shardplan.hardware.description import Hardware
 from shardplan.planning.program import Solution
-from shardplan.record import schema, structure
+from shardplan.record import pytrees, schema
 from shardplan.record.fingerprint import fingerprint, release
-from shardplan.record.listing import Numbering
+from shardplan.record.listing_tables import Numbering
 from shardplan.rewrite import Rewrites
 
 
@@ -161,9 +161,9 @@ class LiveRecord(schema.Record):
     @cached_property
     def trees(self) -> schema.Trees:
         return schema.Trees(
-            tuple(structure.nodes(self.argument_tree(self._solution.shardings(outputs=False)))),
+            tuple(pytrees.nodes(self.argument_tree(self._solution.shardings(outputs=False)))),
             len(self._program.traced.refs),
-            tuple(structure.nodes(self.result_tree(self._solution.shardings(outputs=True)))),
+            tuple(pytrees.nodes(self.result_tree(self._solution.shardings(outputs=True)))),
         )
 
     @cached_property

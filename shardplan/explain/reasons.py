@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from shardplan.graph.ir import Op
 from shardplan.planning.program import Solution
-from shardplan.record.listing import Numbering
+from shardplan.record.listing_tables import Numbering
 from shardplan.record.schema import Cause, Conflict, Reason
 from shardplan.rules.projection import project
 from shardplan.rules.rule import Kind, Rule
@@ -43,10 +43,10 @@ def reasons(solution: Solution, numbering: Numbering) -> tuple[Reason, ...]:
         for axis, tensors in shared:
             join(axis, index, tuple([r for t in tensors if (r := row[values[t]]) is not None]))
         for tensor, other, dim, axes, obstacle in refused:
-            loser, rival = row[values[tensor]], row[values[other]]
-            if loser is not None and rival is not None:
+            loser, winner = row[values[tensor]], row[values[other]]
+            if loser is not None and winner is not None:
                 obstacle = obstacle or _own_obstacle(solution, values[tensor], dim, axes)
-                conflicts.setdefault(loser, []).append(Conflict(index, rival, dim, obstacle))
+                conflicts.setdefault(loser, []).append(Conflict(index, winner, dim, obstacle))
 
     position = {op: index for index, op in enumerate(numbering.ops)}
     carried = [(graph.inputs[i].outs[0], graph.outputs[o].outs[0]) for i, o in graph.carried]

@@ -18,7 +18,7 @@ from shardplan.planning.migration import rewrites_of
 from shardplan.planning.naming import source_of
 from shardplan.planning.program import Program, Solution
 from shardplan.record.fingerprint import fingerprint, release
-from shardplan.record.listing import Numbering, sharding_reader
+from shardplan.record.listing_tables import Numbering, sharding_reader
 from shardplan.record.recorded import RecordedPlan
 from shardplan.record.schema import BoundaryArray, Listing
 from shardplan.report.text import mesh_name

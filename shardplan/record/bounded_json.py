@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from shardplan.errors import ShardplanError
-from shardplan.record.writing import AnyPath
+from shardplan.record.atomic_write import AnyPath
 from shardplan.units import format_bytes
 
 MOST_BYTES = 256 * 2**20

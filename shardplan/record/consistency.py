@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sized
 
 from shardplan.hardware import meshes
-from shardplan.record import structure
-from shardplan.record.listing import sharding_reader
+from shardplan.record import pytrees
+from shardplan.record.listing_tables import sharding_reader
 from shardplan.record.schema import Record
 
 
@@ -18,7 +18,7 @@ def check(record: Record) -> None:
     shardings = list(map(sharding_reader(record.header.mesh), listing.shardings))
     ports = record.inputs + record.outputs
     links = [(c.operation, c.origin) for reason in record.reasons for c in reason.causes]
-    links += [(c.operation, c.rival) for reason in record.reasons for c in reason.conflicts]
+    links += [(c.operation, c.other) for reason in record.reasons for c in reason.conflicts]
 
     _within("types", listing.types, (row.type for row in values))
     _within("places", listing.places, (op.place for op in operations))
@@ -44,8 +44,8 @@ def check(record: Record) -> None:
         tiling = shardings[values[port.value].sharding].tiling
         if port.spec != tuple(tuple(axis.name for axis in axes) for axes in tiling):
             raise ValueError(f"it gives {port.path} two shardings")
-    structure.rebuild(record.trees.arguments, record.inputs[record.trees.first_argument :])
-    structure.rebuild(record.trees.result, record.outputs)
+    pytrees.rebuild(record.trees.arguments, record.inputs[record.trees.first_argument :])
+    pytrees.rebuild(record.trees.result, record.outputs)
 
 
 def _within(name: str, table: Sized, positions: Iterable[int | None]) -> None:

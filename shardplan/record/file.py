@@ -1,4 +1,4 @@
-"""The JSON file. docs/saved-plans.md describes it."""
+"""Write and read a plan's JSON file. docs/saved-plans.md describes it."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from shardplan.cost.problem import collector_paused
 from shardplan.errors import ShardplanError
 from shardplan.hardware.description import Hardware
 from shardplan.record import bounded_json
+from shardplan.record.atomic_write import AnyPath, write_text
 from shardplan.record.bounded_json import AGAIN
 from shardplan.record.consistency import check
 from shardplan.record.schema import Record
-from shardplan.record.writing import AnyPath, write_text
 
 FORMAT = "shardplan"
 VERSION = 3
@@ -98,7 +98,7 @@ def _named(path: Any) -> str:
 
 
 def _checksum(body: Any) -> str:
-    """Of the contents, whatever their spacing, the order of keys, or the spelling of numbers."""
+    """Hash the contents, whatever their spacing, order of keys or spelling of numbers."""
     return _digest(json.loads(json.dumps(body), parse_int=float))
 
 
@@ -119,7 +119,7 @@ def _lines(value: Any, indent: str = "") -> str:
 
 
 def _hardware_fields(hardware: Hardware) -> dict[str, Any]:
-    """JSON has no infinity, and its objects have no order, which rates by dtype need."""
+    """Encode the hardware for JSON, which has no infinity and no order of keys."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -22,7 +22,7 @@ class RecordedPlan:
 
     @cached_property
     def mesh(self) -> AnyMesh:
-        """Made when first asked for, so that loading a plan touches no device."""
+        """The mesh, which is made on first use so that loading a plan touches no device."""
         if self.planned_on is not None:
             return self.planned_on
         sizes, explicit = dict(self.record.header.mesh), self.record.header.explicit_axes
@@ -31,5 +31,5 @@ class RecordedPlan:
 
     @property
     def origin(self) -> str:
-        """What messages call it."""
+        """The name of the plan in messages."""
         return self.path or f"The plan of {self.record.header.name}"

@@ -40,15 +40,15 @@ class Header:
     mesh: Sizes
     explicit_axes: tuple[str, ...]
     traced_without_mesh: bool
-    """As when the search picks the mesh. JAX writes some functions differently under one."""
+    """Whether it was traced under no mesh, which changes the jaxprs of some functions."""
     memory_limit: int | None
-    """The user's own, if any."""
+    """The limit that the user gave, if any."""
     block_reversed: bool
     jax: str
     shardplan: str
-    """The versions of the two that traced the function."""
+    """The versions of JAX and of shardplan that traced the function."""
     compiler_options: tuple[tuple[str, bool], ...] = ()
-    """Those of the user's that the prediction relies on."""
+    """The user's compiler options that the prediction relies on."""
     picked_sizes: bool = False
     """Whether the search picked the mesh, so that a ``NamedSharding`` gives only axis names."""
     together: Together | None = None
@@ -65,7 +65,7 @@ class BoundaryArray:
     shape: tuple[int, ...]
     spec: Spec
     bytes: int
-    """On each device."""
+    """Its bytes on each device."""
     value: int
     """Its row in ``Listing.values``."""
     pinned: bool
@@ -112,7 +112,7 @@ class Operation(NamedTuple):
     name: str
     place: int
     operands: tuple[int | None, ...]
-    """None for a literal."""
+    """The row of each operand, or None for a literal."""
     runs_on: tuple[int, ...]
     """The shardings in which it reads its operands and writes its results."""
     pin: int | None = None
@@ -121,7 +121,7 @@ class Operation(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One value."""
+    """One value of the program, as positions in the tables of its ``Listing``."""
 
     operation: int
     type: int
@@ -150,10 +150,10 @@ class Cause(NamedTuple):
 
 
 class Conflict(NamedTuple):
-    """``operation`` joins ``dimension`` of a value to ``rival``, whose axes it did not get."""
+    """``operation`` joins ``dimension`` of a value to ``other``, whose axes it did not get."""
 
     operation: int
-    rival: int
+    other: int
     dimension: int
     obstacle: str
 
@@ -176,7 +176,7 @@ class Collective:
     reason: str
     seconds: float
     devices: int
-    """In each group."""
+    """The number of devices in each group."""
     unbounded: bool = False
     at_most: bool = False
     """Whether ``count`` has a ``while`` at its bound, though it may stop earlier."""
@@ -204,7 +204,7 @@ class MemoryKinds:
     inputs: int = 0
     gradients: int = 0
     activations: int = 0
-    """Saved for a backward pass."""
+    """The bytes that are saved for a backward pass."""
     temporaries: int = 0
 
 
@@ -217,10 +217,10 @@ class Rewrite:
     what: str
     memory_saved: float
     seconds_added: float
-    """What its own work and traffic take."""
+    """The time that its own work and traffic take."""
     scope: str = ""
     seconds_saved: float | None = None
-    """By a pipeline, against the best plan without one, if that was searched."""
+    """What a pipeline saves against the best plan without one, if that was searched."""
 
     def __str__(self) -> str:
         return f"{self.source}: {self.what} ({self.effect})"
@@ -245,7 +245,7 @@ class MemoryUse:
     timeline: tuple[int, ...]
     """The most bytes in use in each of a few hundred equal runs of operations."""
     at_peak: tuple[Live, ...]
-    """Largest first."""
+    """What is in memory at the peak, largest first."""
     kinds: MemoryKinds | None = None
     saved: tuple[Live, ...] = ()
     """Those of ``at_peak`` that are kept for a backward pass."""
@@ -288,7 +288,7 @@ class Assumption:
     quantity: Literal["trips", "fill", "flops"]
     source: str
     name: str
-    """Of the operation."""
+    """The name of the operation."""
     basis: Basis
     amount: int | float
 
@@ -319,7 +319,7 @@ class Search:
     """How good the search's answer is."""
 
     lower_bound: float
-    """In seconds."""
+    """The lower bound on the predicted time, in seconds."""
     gap: float
     """How far the predicted time is above it, as a fraction."""
     runners_up: tuple[RunnerUp, ...]
@@ -350,12 +350,12 @@ class Record:
     memory: MemoryUse
     listing: Listing
     reasons: tuple[Reason, ...]
-    """For each row of ``listing.values``."""
+    """The reason for the sharding of each row of ``listing.values``."""
     rewrites: Rewrites = field(default_factory=Rewrites)
     assumptions: tuple[Assumption, ...] | None = None
-    """None, like the two below, where format 1 did not record it."""
+    """This field and the next two are None in format 1, which did not record them."""
     mfu: float | None = None
     compiler: str | None = None
     """The XLA backend whose use of memory is predicted."""
     changes: tuple[Rewrite, ...] = ()
-    """``rewrites`` in the user's own names and lines."""
+    """The ``rewrites``, described in the user's own names and lines."""

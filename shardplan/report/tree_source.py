@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardplan.record import structure
+from shardplan.record import pytrees
 from shardplan.record.schema import Node
 from shardplan.report.folding import grouped
 from shardplan.report.text import literal
@@ -66,7 +66,7 @@ def assignments(trees: Mapping[str, Tree]) -> str:
 
     roots: dict[str, _Subtree] = {}
     for name, (nodes, leaves) in trees.items():
-        roots[name] = structure.fold(nodes, list[_Subtree](leaves), shared)
+        roots[name] = pytrees.fold(nodes, list[_Subtree](leaves), shared)
     return _Writer(list(known.values()), roots).source()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from shardplan.errors import ShardplanError
-from shardplan.record.listing import sharding_reader
+from shardplan.record.listing_tables import sharding_reader
 from shardplan.record.schema import Cause, Operation, Record
 from shardplan.report.folding import grouped
 from shardplan.report.text import Text, literal, plural
@@ -118,11 +118,11 @@ class Values:
             lines += self._tell(chain, names)
         if not axes:
             lines.append(f"It is replicated: {self._why_replicated(row)}.")
-        lost = grouped(self._record.reasons[row].conflicts, lambda c: (c.rival, c.obstacle))
-        for (rival, obstacle), conflicts in lost.items():
+        lost = grouped(self._record.reasons[row].conflicts, lambda c: (c.other, c.obstacle))
+        for (other, obstacle), conflicts in lost.items():
             dims = " and ".join(dict.fromkeys(str(conflict.dimension) for conflict in conflicts))
             lines += [
-                f"On dimension {dims} it differs from {self.rows[rival]!r}",
+                f"On dimension {dims} it differs from {self.rows[other]!r}",
                 f"  because {obstacle or self._default_obstacle}.",
             ]
         return Text("\n".join(lines))

@@ -12,24 +12,25 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from shardplan import hlo
 from shardplan.cost.compilers import backend_of
 from shardplan.cost.total import CostBreakdown
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
+from shardplan.hlo import dump
+from shardplan.hlo.timeline import CompiledTime, timeline
 from shardplan.record.schema import Record
 from shardplan.report.text import plural
 from shardplan.runtime.runner import Runner
 from shardplan.trace.arguments import Arguments
 from shardplan.units import format_bytes, format_seconds
-from shardplan.verify import dump, hlo
+from shardplan.verify.differences import Difference, differences
 from shardplan.verify.pairing import Traffic, pair
-from shardplan.verify.timeline import CompiledTime, timeline
-from shardplan.verify.values import Difference, differences
 
 _MOST_ROWS = 20
 
 
-class _Elsewhere(NamedTuple):
+class _OtherBackend(NamedTuple):
     """A plan for one backend that was compiled by another."""
 
     memory_model: str
@@ -41,21 +42,21 @@ class _Elsewhere(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """Bytes are for one device and one call, with every branch of a ``cond`` counted."""
+    """A plan beside its compiled program. Bytes are for one device, one call and all branches."""
 
     name: str
     collectives: tuple[Traffic, ...]
-    """By source line and kind, mismatches first."""
+    """The traffic of each source line and kind of collective, with mismatches first."""
     predicted_peak_memory: int
-    """For the backend that compiled it, which need not be the one that the plan is for."""
+    """The peak predicted for the backend that compiled it, which may not be the plan's."""
     compiled_peak_memory: int | None
-    """None if the backend does not say."""
+    """The compiler's peak, or None if the backend does not report one."""
     memory_limit: int
-    """The user's, or else the hardware's memory."""
+    """The user's limit, or else the hardware's memory."""
     _compare: Callable[[float | None, float], list[Difference]] = field(compare=False)
     values: tuple[Difference, ...] | None = None
-    """For each result, mismatches first, once :meth:`compare_values` has run."""
-    _elsewhere: _Elsewhere | None = None
+    """The error of each result, with mismatches first, once :meth:`compare_values` has run."""
+    _other_backend: _OtherBackend | None = None
     predicted_seconds: float = 0.0
     times: tuple[CompiledTime, ...] | None = None
     """The TPU compiler's own estimates by source line, longest first. None on other backends."""
@@ -80,8 +81,8 @@ class Verification:
 
     @property
     def fits(self) -> bool:
-        if self._elsewhere and not self._elsewhere.limit_applies:
-            return self._elsewhere.planned_peak <= self.memory_limit
+        if self._other_backend and not self._other_backend.limit_applies:
+            return self._other_backend.planned_peak <= self.memory_limit
         return (self.compiled_peak_memory or 0) <= self.memory_limit
 
     @property
@@ -112,7 +113,7 @@ class Verification:
         if wrong := sum(not row.matches for row in self.values or ()):
             yield f"the unsharded run differs in {plural(wrong, 'result')}"
         if not self.fits:
-            is_compiled = self._elsewhere is None or self._elsewhere.limit_applies
+            is_compiled = self._other_backend is None or self._other_backend.limit_applies
             what = "the compiled program" if is_compiled else "the plan"
             yield f"{what} is over the limit of {format_bytes(self.memory_limit)}"
         if differing := sum(not row.matches for row in self.collectives):
@@ -129,7 +130,7 @@ class Verification:
                 ("step time", *both, f"{compiled / (self.predicted_seconds or compiled):.2f}")
             )
         yield _table(["each device"], ["predicted", "compiled", "ratio"], totals)
-        if other := self._elsewhere:
+        if other := self._other_backend:
             yield (
                 f"Both peaks are for the {other.backend.upper()} compiler. For the "
                 f"{other.memory_model.upper()} compiler the plan predicts "
@@ -155,10 +156,10 @@ class Verification:
 def verify(record: Record, runner: Runner, arguments: Arguments) -> Verification:
     program, options = runner.program, runner.program.options
     mesh = meshes.require_devices(runner.mesh, f"compile {options.name}")
-    predicted, backend, elsewhere = record.cost.peak_memory, backend_of(mesh), None
+    predicted, backend, other_backend = record.cost.peak_memory, backend_of(mesh), None
     if backend.name != program.compiler.name:
         limit_applies = program.target.limit_applies_on(mesh)
-        elsewhere = _Elsewhere(program.compiler.name, backend.name, predicted, limit_applies)
+        other_backend = _OtherBackend(program.compiler.name, backend.name, predicted, limit_applies)
         cost_model = replace(runner.solution.problem, compiler=backend).cost_model
         predicted = CostBreakdown(runner.solution.breakdown.schedule, cost_model).memory.peak
     try:
@@ -181,7 +182,7 @@ def verify(record: Record, runner: Runner, arguments: Arguments) -> Verification
         compiled_peak_memory=None if peak is None else peak + runner.dropped_bytes,
         memory_limit=runner.program.memory_limit,
         _compare=functools.partial(differences, runner, arguments),
-        _elsewhere=elsewhere,
+        _other_backend=other_backend,
         predicted_seconds=record.cost.seconds,
         times=times,
     )

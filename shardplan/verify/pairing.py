@@ -38,7 +38,7 @@ class _Sent:
 
 
 def pair(predicted: Iterable[Any], compiled: Iterable[Any]) -> list[Traffic]:
-    """Mismatches first, and among them the largest.
+    """Match predicted collectives with compiled ones, and list the largest mismatches first.
 
     The compiler may credit a collective to another line than the plan does, and it splits and
     merges them. So lines only break ties, and the plan's line is the one shown.

@@ -6,18 +6,18 @@ import contextlib
 
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
+from shardplan.hlo import dump
 from shardplan.planning.planner import solve
 from shardplan.planning.program import Solution
 from shardplan.runtime.runner import Runner
 from shardplan.trace.arguments import Arguments
 from shardplan.units import format_bytes
-from shardplan.verify import dump
 from shardplan.verify.compare import is_out_of_memory
 
 _MOST_ROUNDS = 6
 _LEAST_CUT = 0.03
-_BLIND_CUT = 0.15
-"""For a compiler that runs out of memory and does not say by how much."""
+_DEFAULT_CUT = 0.15
+"""The share by which to lower the peak if the compiler does not say how much it lacks."""
 
 
 def tightened(runner: Runner, arguments: Arguments) -> Solution:
@@ -38,7 +38,7 @@ def tightened(runner: Runner, arguments: Arguments) -> Solution:
                 "here have another compiler, whose peak is no guide. Tighten on the real devices "
                 "or on sp.tpu_mesh(...), or give a memory_limit for these."
             )
-        cut = _BLIND_CUT if compiled is None else max(_LEAST_CUT, 1 - limit / compiled)
+        cut = _DEFAULT_CUT if compiled is None else max(_LEAST_CUT, 1 - limit / compiled)
         smaller = _smaller(runner.solution, cut) if attempt < _MOST_ROUNDS else None
         if smaller is None:
             break
@@ -62,7 +62,7 @@ def _smaller(solution: Solution, cut: float) -> Solution | None:
 
 
 def _compiled_peak(runner: Runner) -> int | None:
-    """None if the compiler itself refuses for lack of memory."""
+    """Compile the plan and give its peak, or None if the compiler runs out of memory."""
     name = runner.program.options.name
     meshes.require_devices(runner.mesh, f"compile {name}")
     try:

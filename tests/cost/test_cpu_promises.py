@@ -8,8 +8,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.verify import hlo
-from shardplan.verify.hlo_text import Module
+from shardplan.hlo.communication import is_collective, kind_of
+from shardplan.hlo.parser import Module
+from shardplan.hlo.walker import walk
+from shardplan.sharding.traffic import wire_bytes
 from tests.helpers import make_mesh, shaped
 
 SHAPE = 512, 512
@@ -114,9 +116,9 @@ def finally_sent(step, x):
     """By the compiler's last HLO, at the width of the dtypes there."""
     module = Module(step.lower(x).compile().as_text())
     return sum(
-        hlo.wire_bytes(hlo.kind_of(each), 8, sum(operand.nbytes for operand in each.operands))
-        for each, _ in module.walk()
-        if hlo.is_collective(each)
+        wire_bytes(kind_of(each), 8, sum(operand.nbytes for operand in each.operands))
+        for each, _ in walk(module.entry)
+        if is_collective(each)
     )
 
 

@@ -5,7 +5,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from tests.helpers import shaped
 
 N = 1024

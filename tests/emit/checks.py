@@ -5,7 +5,8 @@ import collections
 import jax
 
 import shardplan as sp
-from shardplan.verify import dump, hlo
+from shardplan import hlo
+from shardplan.hlo import dump
 from tests.helpers import on_one_device
 from tests.support.forced import QUICK_COMPILE, differences
 

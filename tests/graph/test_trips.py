@@ -8,8 +8,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.verify import dump
-from shardplan.verify.hlo_text import Module
+from shardplan.hlo import dump, walker
+from shardplan.hlo.parser import Module
 from tests.helpers import assert_close, normal, on_one_device, shaped
 
 X, W = normal(8, 16), normal(16, 16, seed=1, scale=0.2)
@@ -74,7 +74,8 @@ def test_a_bound_is_the_trips_made_when_nothing_else_stops_the_loop(name):
     assert plan.cost.flops == made * TRIP
     assert {(c.count, c.at_most, c.unbounded) for c in plan.collectives} == {(made, True, False)}
     module = Module(dump.partitioned_hlo(step.lower(X, W))[1])
-    assert [module.trips(each) for each, _ in module.walk() if each.opcode == "while"] == [made]
+    loops = [each for each, _ in walker.walk(module.entry) if each.opcode == "while"]
+    assert list(map(walker.trips, loops)) == [made]
 
 
 @pytest.mark.parametrize("name", UNKNOWN)

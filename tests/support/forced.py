@@ -18,13 +18,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from shardplan import compat
+from shardplan import compat, hlo
 from shardplan.algorithms import Strategy
 from shardplan.emit import emit
 from shardplan.graph.build import build_graph
 from shardplan.graph.ir import Op
 from shardplan.graph.normalize import normalize
 from shardplan.hardware import meshes
+from shardplan.hlo import dump
 from shardplan.propagate.solver import at_boundary
 from shardplan.rules.signature import INPUT, OUTPUT, OpSignature
 from shardplan.rules.table import Rules
@@ -33,7 +34,6 @@ from shardplan.schedule.choose import Strategies
 from shardplan.schedule.ir import Decisions, Schedule
 from shardplan.sharding.axes import Axes, Tiling, flat, merge, mesh_axes, refine
 from shardplan.sharding.partition_spec import to_partition_spec
-from shardplan.verify import dump, hlo
 
 MESHES: tuple[dict[str, int], ...] = (
     {"x": 8},

@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.verify import dump
+from shardplan.hlo import dump
 from tests.helpers import make_mesh, shaped
 from tests.support.score import score
 

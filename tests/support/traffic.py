@@ -13,7 +13,8 @@ from typing import IO, Any
 
 import jax
 
-from shardplan.verify import dump, hlo
+from shardplan import hlo
+from shardplan.hlo import dump
 from tests.support.forced import QUICK_COMPILE
 
 

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardplan.explain.assumptions import peak_rate
+from shardplan.cost.products import flop_rate, multiplied_dtype
 from shardplan.explain.findings.analysis import WasteAnalysis
 from shardplan.graph.ir import Op
 from shardplan.graph.naming import maker_of
@@ -150,7 +150,8 @@ def _spills(analysis: WasteAnalysis, origins: dict[int, Op]) -> Iterator[_Spill]
     hardware = problem.hardware
     spare: dict[Op, float] = defaultdict(float)  # the seconds that are not arithmetic
     for item in analysis.solution.breakdown.items if origins else ():
-        rate = peak_rate(hardware, item.op.signature) * hardware.efficiency if item.flops else 1
+        signature = item.op.signature
+        rate = flop_rate(hardware, multiplied_dtype(signature, hardware)) if item.flops else 1
         spare[item.op] += max(0, item.compute - item.flops / rate)
     for op, seconds in spare.items():
         values = [graph.root[value] for value in op.ins + op.outs]

@@ -7,8 +7,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.verify import dump, hlo_work
-from shardplan.verify.hlo_text import Module
+from shardplan.hlo import dump, flop_counts
+from shardplan.hlo.parser import Module
 from tests.helpers import shaped
 
 CONVOLUTION = "window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_o01i->b01f"
@@ -40,7 +40,7 @@ def attention(mask, window=0, *, backward=False, escaped=False):
 
 
 def flops(text):
-    return hlo_work.flops(Module(text).entry.root)
+    return flop_counts.flops(Module(text).entry.root)
 
 
 def test_a_control_dependency_is_no_part_of_the_attribute_before_it():

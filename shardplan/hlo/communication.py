@@ -10,6 +10,8 @@ import numpy as np
 
 from shardplan.cost.compilers import CPU, Compiler
 from shardplan.errors import ShardplanError
+from shardplan.hlo.parser import Array, Instruction, Module, integers
+from shardplan.hlo.walker import walk
 from shardplan.sharding.axes import Axes
 from shardplan.sharding.traffic import (
     ALL_GATHER,
@@ -17,9 +19,9 @@ from shardplan.sharding.traffic import (
     ALL_TO_ALL,
     PERMUTE,
     REDUCE_SCATTER,
+    Transfer,
     wire_bytes,
 )
-from shardplan.verify.hlo_text import Array, Instruction, Module
 
 _KINDS = {kind: kind for kind in (ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER)}
 _KINDS |= {"ragged-all-to-all": ALL_TO_ALL, "collective-broadcast": PERMUTE}
@@ -30,19 +32,19 @@ class CompiledCollective(NamedTuple):
     devices: int
     """The size of a group. For a permute, how many devices its longest chain of sends joins."""
     wire_bytes: float
-    """Per device, for one execution."""
+    """The bytes that one device sends in one execution."""
     count: int  # type: ignore[assignment]
     """The product of the enclosing loops' lengths. A loop of unknown length counts once."""
     source: str
 
 
 def collectives(text: str, compiler: Compiler = CPU) -> list[CompiledCollective]:
-    """In program order, with those of every branch of a conditional."""
-    module = Module(text)
+    """List the collectives in program order, with those of every branch of a conditional."""
     return [
-        CompiledCollective(kind, devices, sent, count, module.source(instruction))
-        for instruction, count in module.walk()
-        for kind, devices, sent in transfers(instruction, module.devices, compiler)
+        CompiledCollective(kind, devices, sent, count, instruction.source)
+        for instruction, count in walk(Module(text).entry)
+        if is_collective(instruction)
+        for kind, devices, sent in _stages(instruction, compiler)
     ]
 
 
@@ -55,13 +57,23 @@ def kind_of(collective: Instruction) -> str:
 
 
 def transfers(
-    instruction: Instruction, all_devices: int, compiler: Compiler = CPU
-) -> list[tuple[str, int, float]]:
-    """The kind, group size and wire bytes of what one instruction sends under ``compiler``."""
-    if not is_collective(instruction):
-        return []
-    kind = kind_of(instruction)
-    devices = group_size(instruction, all_devices)
+    collective: Instruction, mesh: Axes, compiler: Compiler = CPU
+) -> list[tuple[Transfer, int]]:
+    """List what a collective sends along the mesh's axes, each with the size of its groups."""
+    stages, found = _stages(collective, compiler), []
+    for kind, devices, sent in stages:
+        axes = spanned_axes(device_groups(collective), mesh)
+        if len(stages) > 1:  # the HLO does not say along which axes a sum is partly scattered
+            axes = _part(axes, devices, major=kind == REDUCE_SCATTER)
+        found.append((Transfer(kind, axes, sent), devices))
+    return found
+
+
+def _stages(instruction: Instruction, compiler: Compiler) -> list[tuple[str, int, float]]:
+    """The kind, group size and wire bytes of a collective. A partly scattered sum has two."""
+    kind, groups = kind_of(instruction), device_groups(instruction)
+    is_permute = "source_target_pairs" in instruction.attributes
+    devices = _longest_chain(groups) if is_permute else max(map(len, groups))
     operands = instruction.operands[: 1 if instruction.opcode.startswith("ragged") else None]
     size = sum(_sent_bytes(array, kind, compiler) for each in operands for array in each.arrays)
     stages = [(kind, devices, size)]
@@ -104,22 +116,16 @@ def _varies_by_device(values: list[Instruction]) -> bool:
     return False
 
 
-def group_size(instruction: Instruction, all_devices: int) -> int:
-    if "source_target_pairs" in instruction.attributes:
-        return _longest_chain(instruction.integers("source_target_pairs"))
-    return max(map(len, device_groups(instruction, all_devices)))
-
-
-def device_groups(instruction: Instruction, all_devices: int) -> list[list[int]]:
+def device_groups(instruction: Instruction) -> list[list[int]]:
     """The devices that exchange data, by their position in the mesh. A permute's are its pairs."""
     if "source_target_pairs" in instruction.attributes:
         return np.reshape(instruction.integers("source_target_pairs"), (-1, 2)).tolist()
     groups = instruction.attributes.get("replica_groups", "{}")
     if groups.startswith("{"):  # {{0,1},{2,3}}, or {} for one group of all
         listed = re.findall(r"\{([\d, ]+)\}", groups)
-        return list(map(_integers, listed)) or [list(range(all_devices))]
+        return list(map(integers, listed)) or [list(range(instruction.module.devices))]
     if iota := re.match(r"\[([\d,]+)\]<=(.*)", groups):  # [4,2]<=[2,4]T(1,0)
-        return _devices(iota[2]).reshape(-1, _integers(iota[1])[-1]).tolist()
+        return _devices(iota[2]).reshape(-1, integers(iota[1])[-1]).tolist()
     if mesh := re.match(r"mesh\[(.*?)\](?:, *device_ids=\((.*)\))? *\{(.*)\}", groups):
         return _along_mesh_axes(*mesh.groups()).tolist()  # mesh['x'=4,'y'=2] {'x':(1)2,'y'}
     raise ShardplanError(
@@ -130,7 +136,7 @@ def device_groups(instruction: Instruction, all_devices: int) -> list[list[int]]
 
 
 def spanned_axes(groups: list[list[int]], mesh: Axes) -> Axes:
-    """The least parts of the mesh's axes that hold each of these groups of devices."""
+    """The smallest parts of the mesh's axes that hold each of these groups of devices."""
     places = np.unravel_index(np.array(groups), [axis.size for axis in mesh] or [1])
     axes = []
     for axis, along in zip(mesh, places):
@@ -142,15 +148,21 @@ def spanned_axes(groups: list[list[int]], mesh: Axes) -> Axes:
     return tuple(axes)
 
 
-def _integers(text: str) -> list[int]:
-    return [int(n) for n in re.findall(r"\d+", text)]
+def _part(axes: Axes, devices: int, *, major: bool) -> Axes:
+    """The most major, or most minor, parts of ``axes`` that have so many ``devices``."""
+    taken = []
+    for axis in axes if major else axes[::-1]:
+        if (size := math.gcd(axis.size, devices)) > 1:
+            taken.append(axis.part(axis.pre if major else axis.end // size, size))
+            devices //= size
+    return tuple(taken if major else taken[::-1])
 
 
 def _devices(text: str) -> np.ndarray:
-    """From a list of devices, or from a transposed range such as ``[2,4]T(1,0)``."""
+    """Read a list of devices, or a transposed range such as ``[2,4]T(1,0)``."""
     if not text.startswith("["):
-        return np.array(_integers(text))
-    shape, _, order = (_integers(part) for part in text.partition("T"))
+        return np.array(integers(text))
+    shape, _, order = (integers(part) for part in text.partition("T"))
     devices = np.arange(math.prod(shape)).reshape(shape)
     return (devices.transpose(order) if order else devices).ravel()
 
@@ -169,8 +181,8 @@ def _along_mesh_axes(axes: str, devices: str | None, used: str) -> np.ndarray:
     return _devices(devices)[grouped] if devices else grouped
 
 
-def _longest_chain(pairs: list[int]) -> int:
-    target = dict(zip(pairs[::2], pairs[1::2]))
+def _longest_chain(pairs: list[list[int]]) -> int:
+    target = {pair[0]: pair[1] for pair in pairs}
     longest = 1
     for device in [*(target.keys() - target.values()), *target]:
         chain = {device}

@@ -1,21 +1,18 @@
-"""The FLOPs and memory traffic of partitioned HLO, after what every accelerator's backend does.
+"""Do to partitioned HLO what every accelerator's backend does, to find its memory traffic.
 
-It inlines calls, merges duplicates, adds partial sums before it reduces them, and fuses. Audits
-and the benchmarks' score read it. The planner does not, so it can judge plans.
+A backend inlines calls, merges duplicates, adds partial sums before it reduces them, and fuses.
 """
 
 from __future__ import annotations
 
-import math
-import re
 from dataclasses import replace
 
+from shardplan.hlo.communication import device_groups, is_collective, scattered_parts
+from shardplan.hlo.parser import Computation, Instruction
 from shardplan.rules.registry import names
-from shardplan.verify import hlo, hlo_libraries
-from shardplan.verify.hlo_text import Computation, Instruction, Module
 
-_RENAMES = names("reshape bitcast")
-_FREE = _RENAMES | names("parameter constant tuple get-tuple-element opt-barrier partition-id")
+_VIEWS = names("reshape bitcast")
+_FREE = _VIEWS | names("parameter constant tuple get-tuple-element opt-barrier partition-id")
 _CONTRACTIONS = names("dot convolution")
 _UNFUSED = _CONTRACTIONS | names("""
     while conditional custom-call fft sort scatter select-and-scatter reduce-window cholesky
@@ -23,37 +20,13 @@ _UNFUSED = _CONTRACTIONS | names("""
 """)
 """These, and collectives, read whole operands from memory and write their results there."""
 _ROOTS = names("reduce dynamic-update-slice")
-"""These take their producers in, but end a kernel."""
+"""These fuse with their producers, but not with their readers."""
 _LABELS = names("metadata channel_id sharding frontend_attributes to_apply")
 _SLICES = names("slice dynamic-slice gather")
-_STATED_FLOPS = re.compile(r'"flops\\?": ?\\?"?(\d+)')
 
 
-def flops(instruction: Instruction) -> float:
-    if instruction.opcode == "custom-call":  # a Pallas kernel may carry its own estimate
-        stated = _STATED_FLOPS.search(instruction.tail)
-        return int(stated[1]) if stated else hlo_libraries.flops(instruction)
-    if instruction.opcode not in ("dot", "convolution", "fft"):
-        return 0
-    result, first = instruction.arrays[0], instruction.operands[0].arrays[0]
-    if instruction.opcode == "dot":
-        summed = instruction.integers("lhs_contracting_dims")
-        return 2 * result.size * math.prod(first.dims[dim] for dim in summed)
-    if instruction.opcode == "fft":
-        per_element = 2.5 if "RFFT" in instruction.attributes["fft_type"] else 5
-        length = math.prod(instruction.integers("fft_length"))
-        return per_element * max(result.size, first.size) * math.log2(length)
-    kernel = instruction.operands[1].arrays[0]
-    features = kernel.dims[instruction.attributes["dim_labels"].split("_")[1].index("o")]
-    holes = re.search(r"lhs_dilate=([\dx]+)", instruction.attributes.get("window", ""))
-    dilation = math.prod(map(int, holes[1].split("x"))) if holes else 1
-    return 2 * result.size * kernel.size / features / dilation
-
-
-def simplified(
-    computation: Computation, module: Module, *, merges_collectives: bool = True
-) -> Computation:
-    """A copy with its calls inlined, without copies, and with equal instructions merged."""
+def simplified(computation: Computation, *, merges_collectives: bool = True) -> Computation:
+    """Make a copy of the computation with calls inlined, copies removed and duplicates merged."""
     first: dict[object, Instruction] = {}
 
     def inline(body: Computation, arguments: list[Instruction] | None) -> Instruction:
@@ -63,32 +36,27 @@ def simplified(
             if old.opcode == "parameter" and arguments is not None:
                 made[old] = arguments[int(old.literal)]
             elif old.opcode in ("call", "fusion"):
-                made[old] = inline(module.called(old)[0], operands)
+                made[old] = inline(old.called[0], operands)
             elif old.opcode == "copy":
                 made[old] = operands[0]
             elif old.opcode == "get-tuple-element" and operands[0].opcode == "tuple":
                 made[old] = operands[0].operands[old.integers("index")[0]]
             else:
                 new = replace(old, operands=operands, users=[])
-                stays = not merges_collectives and hlo.is_collective(new)
-                made[old] = first.setdefault(new if stays else _meaning(new, module), new)
+                stays = not merges_collectives and is_collective(new)
+                made[old] = first.setdefault(new if stays else _key(new), new)
         return made[body.root]
 
     root = inline(computation, None)
-    live = []
-    for each in reversed(first.values()):
-        if each is root or each.users:
-            live.append(each)
-            for operand in dict.fromkeys(each.operands):
-                operand.users.append(each)
-    return Computation(computation.name, live[::-1], root)
+    return Computation.pruned(computation.name, list(first.values()), root, ())
 
 
-def _meaning(each: Instruction, module: Module) -> object:
+def _key(each: Instruction) -> object:
+    """Instructions with equal keys compute the same value."""
     if "..." in each.literal or each.opcode == "custom-call":  # not all is printed
         return each
     settings = [value for key, value in each.attributes.items() if key not in _LABELS]
-    combiners = [callee.root.opcode for callee in module.called(each)]
+    combiners = [callee.root.opcode for callee in each.called]
     given = tuple(each.operands) or each.literal
     return each.opcode, each.arrays, given, *settings, *combiners
 
@@ -112,11 +80,11 @@ def reassociate(computation: Computation) -> set[Instruction]:
 
 
 def _alike(a: Instruction, b: Instruction) -> bool:
-    return a.nbytes == b.nbytes and hlo.device_groups(a, 1) == hlo.device_groups(b, 1)
+    return a.nbytes == b.nbytes and device_groups(a) == device_groups(b)
 
 
 class Kernels:
-    """A light instruction is fused if all its readers lie in one kernel that can take it in."""
+    """The kernels of a computation. A cheap instruction fuses if one kernel has all its readers."""
 
     def __init__(self, computation: Computation) -> None:
         self._kernel: dict[Instruction, Instruction] = {}
@@ -128,7 +96,7 @@ class Kernels:
             is_light = not (_is_unfused(each) or each.opcode in _ROOTS or each.opcode in _FREE)
             fused = (
                 is_light
-                and each is not _behind(computation.root)
+                and each is not _viewed(computation.root)
                 and all(_absorbs(reader, each) for reader in readers)
                 and (len(kernels) == 1 or each.opcode in ("broadcast", "iota"))
             )
@@ -137,7 +105,7 @@ class Kernels:
                 self._stored.add(each)
 
     def traffic(self, instruction: Instruction) -> float:
-        """The bytes that it reads and writes. A kernel reads each array once, so ask once."""
+        """Count the bytes that an instruction moves, less those its kernel has already read."""
         if instruction.opcode in _FREE or _is_scattered_sum(instruction):
             return 0
         sizes = [operand.nbytes for operand in instruction.operands]
@@ -149,7 +117,7 @@ class Kernels:
         elif instruction.opcode == "scatter":
             sizes[0] = written = min(written, sizes[-1])
         total = written if instruction in self._stored else 0
-        for operand, size in zip(map(_behind, instruction.operands), sizes):
+        for operand, size in zip(map(_viewed, instruction.operands), sizes):
             read = (
                 self._kernel[instruction],
                 instruction if instruction.opcode in _SLICES else operand,
@@ -160,8 +128,8 @@ class Kernels:
         return total
 
 
-def _behind(value: Instruction) -> Instruction:
-    while value.opcode in _RENAMES:
+def _viewed(value: Instruction) -> Instruction:
+    while value.opcode in _VIEWS:
         value = value.operands[0]
     return value
 
@@ -170,14 +138,14 @@ def _readers(value: Instruction) -> list[Instruction]:
     return [
         reader
         for user in value.users
-        for reader in (_readers(user) if user.opcode in _RENAMES else [user])
+        for reader in (_readers(user) if user.opcode in _VIEWS else [user])
     ]
 
 
 def _is_unfused(instruction: Instruction) -> bool:
     return (
         instruction.opcode in _UNFUSED
-        or hlo.is_collective(instruction)
+        or is_collective(instruction)
         or _is_scattered_sum(instruction)
     )
 
@@ -187,7 +155,7 @@ def _is_scattered_sum(instruction: Instruction) -> bool:
     if instruction.opcode != "dynamic-slice":
         return False
     source = instruction.operands[0]
-    return source.opcode == "all-reduce" and hlo.scattered_parts(source) > 1
+    return source.opcode == "all-reduce" and scattered_parts(source) > 1
 
 
 def _absorbs(reader: Instruction, producer: Instruction) -> bool:

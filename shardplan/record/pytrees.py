@@ -1,4 +1,4 @@
-"""A pytree as a flat list of nodes, and back, without importing anybody's classes."""
+"""Turn a pytree into a flat list of nodes, and back, without importing its classes."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def fold(listed: Sequence[Node], leaves: Iterable[T], combine: Callable[[Node, l
 
 
 def rebuild(listed: Sequence[Node], leaves: Iterable[Any]) -> Any:
-    """The tree. An object of another class becomes an ``OrderedDict``, which keeps leaf order."""
+    """Build the tree again. An object of another class becomes an ``OrderedDict``."""
     return fold(listed, leaves, _container)
 
 

@@ -38,7 +38,7 @@ class Unfinished(jax.errors.JaxRuntimeError):
 def compile_alone(
     lowered: jax.stages.Lowered, compiler_options: Mapping[str, Any]
 ) -> jax.stages.Compiled:
-    """Without the other processes, which XLA would wait for to share the tuning of GPU kernels."""
+    """Compile without the other processes, with which XLA would share the tuning of kernels."""
     if jax.process_count() > 1 and jax.default_backend() == "gpu":
         compiler_options = {**compiler_options, "xla_gpu_shard_autotuning": False}
     return lowered.compile(compiler_options=dict(compiler_options))
@@ -47,7 +47,7 @@ def compile_alone(
 def partitioned_hlo(
     lowered: jax.stages.Lowered, compiler_options: Mapping[str, Any] | None = None
 ) -> tuple[jax.stages.Compiled, str]:
-    """The executable, and its HLO just after partitioning (its final HLO, on one device).
+    """Compile, and give the executable and its HLO after partitioning (on one device, its last).
 
     Later passes widen, merge and pipeline collectives, differently on each backend.
     """
@@ -83,7 +83,7 @@ def _partitioned(folder: str) -> str | None:
 
 
 def peak_memory(compiled: jax.stages.Compiled) -> int | None:
-    """Bytes on one device, arguments included, or None if the backend does not say."""
+    """The peak bytes on one device, arguments included, or None if the backend does not say."""
     stats = compiled.memory_analysis()
     if stats is None:
         return None

@@ -8,8 +8,8 @@ from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
 from shardplan.hardware.network import Network
+from shardplan.hlo.timeline import timeline
 from shardplan.sharding.axes import mesh_axes
-from shardplan.verify.timeline import timeline
 from tests.helpers import shaped
 
 MESH = mesh_axes({"x": 2, "y": 4})

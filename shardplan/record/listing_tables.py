@@ -17,7 +17,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Numbers(dict[T, int], Generic[T]):
-    """Numbers its entries as they are first asked for."""
+    """A dict that gives each new key the next number."""
 
     def __missing__(self, entry: T) -> int:
         self[entry] = len(self)
@@ -33,7 +33,7 @@ class Numbering:
         self.values = [value for op in self.ops for value in op.outs]
         rows = {value: row for row, value in enumerate(self.values)}
         self.row = [rows.get(root) for root in graph.root]
-        """Of each of the graph's values; None for a literal."""
+        """The row of each of the graph's values, or None for a literal."""
 
     def row_of(self, op: Op) -> int:
         row = self.row[op.outs[0]]
@@ -64,7 +64,7 @@ def listed_name(op: Op) -> str:
 
 
 def sharding_reader(mesh: Sizes) -> Callable[[str], Sharding]:
-    """Reads the shardings of a listing back."""
+    """Make a function that parses the shardings of a listing."""
 
     @functools.cache
     def read(text: str) -> Sharding:

@@ -36,7 +36,7 @@ class Difference:
 def differences(
     runner: Runner, arguments: Arguments, rtol: float | None, atol: float
 ) -> list[Difference]:
-    """Mismatches first. Both runs are on copies, so no argument is consumed or updated."""
+    """Run both programs on copies of the arguments, and list the errors, mismatches first."""
     program = runner.program
     mesh = meshes.require_runnable(runner.mesh, program.options.name)
     for port in program.inputs + program.outputs:
@@ -65,7 +65,7 @@ def differences(
 
 
 def _unsharded(jaxpr: compat.Jaxpr, arrays: list[Any], mesh: Mesh) -> list[Any]:
-    """Every device computes everything. It stays on the mesh for the sake of any ``shard_map``."""
+    """Run the function replicated. It stays on the mesh, which any ``shard_map`` in it needs."""
     auto = with_axis_types(mesh, AxisType.Auto)
     whole, plain = NamedSharding(auto, PartitionSpec()), _without_constraints(jaxpr)
 

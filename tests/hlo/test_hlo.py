@@ -11,8 +11,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from shardplan import hlo
 from shardplan.errors import ShardplanError
-from shardplan.verify import dump, hlo
+from shardplan.hlo import dump
 
 
 def on(*spec):
@@ -154,7 +155,7 @@ def test_the_persistent_cache_does_not_hide_the_dump(tmp_path):
     script = f"""
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from shardplan.verify import dump
+from shardplan.hlo import dump
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
