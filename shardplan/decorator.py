@@ -16,7 +16,7 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
 from shardplan.hardware.description import Hardware
 from shardplan.plan import Plan
-from shardplan.planning.options import Options, read_options
+from shardplan.program.options import Options, read_options
 from shardplan.runtime.cache import Entry
 from shardplan.runtime.dispatch import Dispatcher
 from shardplan.runtime.executable import Executable

@@ -13,7 +13,7 @@ from jax import tree_util
 
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
-from shardplan.planning.options import read_options
+from shardplan.program.options import read_options
 from shardplan.runtime.dispatch import Dispatcher
 from shardplan.trace import flax_adapter, trees
 

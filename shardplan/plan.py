@@ -18,7 +18,7 @@ from shardplan.errors import ShardplanError
 from shardplan.explain.live import LiveRecord
 from shardplan.hardware.description import Hardware
 from shardplan.planning.logical import nearest_rules
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record import file, pytrees
 from shardplan.record.recorded import RecordedPlan
 from shardplan.record.schema import (
@@ -168,7 +168,10 @@ class Plan:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """Waste, with a remedy and its predicted saving. The weightiest is first."""
+        """Waste, with a remedy and its predicted saving. The weightiest is first.
+
+        For a searched plan this may search again, which printing the plan never does.
+        """
         return self._record.findings
 
     @property

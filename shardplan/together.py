@@ -49,7 +49,7 @@ def plan_together(steps: Iterable[tuple[Planned, Sequence[Any], float]], /) -> l
             )
     solutions, plans = solve_together(calls, meshes[0]), []
     for call, solution in zip(calls, solutions):
-        if len(calls) > 1 and not any(each.is_shared for each in solution.program.settled.values()):
+        if len(calls) > 1 and not any(each.is_shared for each in solution.program.fixed.values()):
             warnings.warn(
                 f"{call.options.name} shares no array with the other steps. To share one, put the "
                 "same object in their args, or donate the argument that takes another's result.",

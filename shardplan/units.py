@@ -47,3 +47,9 @@ def format_seconds(seconds: float) -> str:
 
 def type_name(dtype: Any, shape: Sequence[int]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def divisors(size: int) -> list[int]:
+    """In order, from 1 to ``size``."""
+    small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    return sorted({*small, *(size // n for n in small)})

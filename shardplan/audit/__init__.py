@@ -19,9 +19,9 @@ from shardplan.audit.result import Audit
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
 from shardplan.plan import Plan
-from shardplan.planning.axis_names import constraints_of
-from shardplan.planning.options import Options
-from shardplan.planning.program import Program
+from shardplan.program import Program
+from shardplan.program.axis_names import constraints_of
+from shardplan.program.options import Options
 from shardplan.runtime.runner import Runner
 from shardplan.sharding.partition_spec import AnyMesh
 from shardplan.trace import calls, pins

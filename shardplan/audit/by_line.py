@@ -16,7 +16,7 @@ from shardplan.explain.costs import axis_name, whole
 from shardplan.hardware.network import Network
 from shardplan.hlo.parser import Instruction, Module
 from shardplan.hlo.pricing import Price, Pricer
-from shardplan.planning.program import Program
+from shardplan.program import Program
 from shardplan.record.schema import Collective, Line
 from shardplan.report.folding import grouped, shared_scope
 from shardplan.sharding.axes import mesh_axes

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.audit.stand_ins import StandIns
-from shardplan.planning.program import BoundaryPin, Program
+from shardplan.program import BoundaryPin, Program
 from shardplan.sharding.axes import whole_prefix
 from shardplan.sharding.partition_spec import to_partition_spec
 from shardplan.trace import pins

@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from shardplan.audit.by_line import CostByLine
-from shardplan.planning.program import Program
+from shardplan.program import Program
 from shardplan.record import schema
 from shardplan.record.fingerprint import release
 from shardplan.record.listing_tables import Numbers

@@ -28,8 +28,9 @@ from shardplan.errors import ShardplanError
 from shardplan.hlo import dump
 from shardplan.log import stage
 from shardplan.plan import Plan
-from shardplan.planning.program import Program, Solution
 from shardplan.planning.propagating import propagated
+from shardplan.planning.solution import Solution
+from shardplan.program import Program
 from shardplan.record.schema import Collective, Finding, Record
 from shardplan.report import page, terminal
 from shardplan.report.summary import Verdict

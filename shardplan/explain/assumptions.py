@@ -9,7 +9,7 @@ from shardplan.graph.ir import Op
 from shardplan.graph.naming import operation_name
 from shardplan.hardware.description import peak_flops
 from shardplan.planning.naming import source_of
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Assumption
 from shardplan.rules import TRAITS
 from shardplan.rules.fill import ragged_dims

@@ -25,7 +25,7 @@ from shardplan.planning.naming import (
     scope_of,
     source_of,
 )
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Collective, Line, MemoryUse
 from shardplan.report.folding import shared_scope
 from shardplan.rules import TRAITS

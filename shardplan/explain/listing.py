@@ -6,7 +6,7 @@ import functools
 
 from shardplan.graph.ir import Op
 from shardplan.planning.naming import source_of
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.listing_tables import Numbering, Numbers
 from shardplan.record.schema import Listing, Operation, Place, Row
 from shardplan.sharding.axes import Tiling

@@ -12,12 +12,12 @@ import jax
 from shardplan.cost.problem import collector_paused
 from shardplan.cost.total import Cost
 from shardplan.explain import assumptions, costs
-from shardplan.explain.findings import find_waste
+from shardplan.explain.findings import find_waste, open_questions, with_searched_waste
 from shardplan.explain.listing import listing
 from shardplan.explain.reasons import reasons
 from shardplan.explain.rewrites import rewrites_of, variants_of
 from shardplan.hardware.description import Hardware
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record import pytrees, schema
 from shardplan.record.fingerprint import fingerprint, release
 from shardplan.record.listing_tables import Numbering
@@ -93,7 +93,7 @@ class LiveRecord(schema.Record):
         if found is None:
             is_as_saved = self._saved is not None and self._saved.cost == self.cost
             return self._saved.search if self._saved and is_as_saved else None
-        others = [schema.RunnerUp(tuple(mesh.items()), cost) for mesh, cost in found.runners_up]
+        others = [schema.RunnerUp(mesh, cost) for mesh, cost in self._solution.runners_up]
         variants = variants_of(self._solution)
         return schema.Search(float(found.lower_bound), float(found.gap), tuple(others), variants)
 
@@ -122,7 +122,16 @@ class LiveRecord(schema.Record):
     @cached_property
     def findings(self) -> tuple[schema.Finding, ...]:
         with collector_paused():
+            return with_searched_waste(self._solution, self._quick_findings)
+
+    @cached_property
+    def _quick_findings(self) -> tuple[schema.Finding, ...]:
+        with collector_paused():
             return find_waste(self._solution)
+
+    def findings_at_hand(self) -> tuple[tuple[schema.Finding, ...], tuple[str, ...]]:
+        questions = () if "findings" in vars(self) else open_questions(self._solution)
+        return (self._quick_findings, questions) if questions else (self.findings, ())
 
     @cached_property
     def inputs(self) -> tuple[schema.BoundaryArray, ...]:

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Iterator
 
 from shardplan.graph.ir import Op
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.listing_tables import Numbering
 from shardplan.record.schema import Cause, Conflict, Reason
 from shardplan.rules.projection import project

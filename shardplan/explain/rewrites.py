@@ -14,11 +14,9 @@ from shardplan.graph.ir import Op
 from shardplan.graph.naming import operation_name
 from shardplan.planning.memory_kinds import memory_by_kind, sites
 from shardplan.planning.naming import scope_of, source_of
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Rewrite, Variant
 from shardplan.report.folding import brief, grouped, shared_scope
-from shardplan.report.text import plural
-from shardplan.rewrite import Rewrites
 from shardplan.rewrite.parts import Candidate, Split, batch_candidates, chunk_candidates
 from shardplan.rewrite.pipeline import PIPELINE, layers_of
 from shardplan.rewrite.recompute import OFFLOADED, RECOMPUTED
@@ -39,23 +37,9 @@ def rewrites_of(solution: Solution) -> tuple[Rewrite, ...]:
 
 def variants_of(solution: Solution) -> tuple[Variant, ...]:
     return tuple(
-        Variant(_variant_name(rewrites), cost.seconds, cost.peak_memory)
-        for rewrites, cost in solution.search.variants
+        Variant(rewrites.description, cost.seconds, cost.peak_memory)
+        for rewrites, cost in solution.variants
     )
-
-
-def _variant_name(rewrites: Rewrites) -> str:
-    words = [f"a pipeline of {rewrites.pipeline}"] if rewrites.pipeline else []
-    if rewrites.microbatches:
-        words.append(f"{rewrites.microbatches.parts} microbatches")
-    if rewrites.residuals:
-        kept = max(len(choice.saved + choice.offloaded) for choice in rewrites.residuals)
-        words.append(f"{plural(kept, 'value')} saved a layer" if kept else "full recomputation")
-    if rewrites.offloads:
-        words.append("offload")
-    if rewrites.chunks:
-        words.append("chunks")
-    return ", ".join(words) or "as written"
 
 
 class _Reader:
@@ -152,7 +136,7 @@ class _Reader:
         search, main = solution.search, layers_of(self.program.traced.jaxpr).main
         others = [
             cost.seconds
-            for rewrites, cost in (search.variants if search else ())
+            for rewrites, cost in solution.variants
             if rewrites.pipeline is None and cost.peak_memory <= search.limit
         ]
         filler = pipeline.filler(main.node.trips)

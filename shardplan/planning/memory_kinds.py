@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from shardplan import compat
 from shardplan.cost.memory import Allocation
 from shardplan.graph.ir import Call, Graph, Op
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import MemoryKinds
 from shardplan.rules import TRAITS
 

@@ -11,7 +11,7 @@ from shardplan.graph.naming import (
     origin_of,
     written_as,
 )
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Live
 from shardplan.rules.signature import INPUT
 from shardplan.units import type_name

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from shardplan.planning.program import Program, Settled, Solution
+from shardplan.planning.solution import Solution
+from shardplan.program import FixedPin, Program
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.flattening import breaks_tiles
 from shardplan.rewrite.lanes import independent_scans, keeps_derivative, sharded_trips
@@ -64,7 +65,7 @@ def _unsafe_lanes(program: Program) -> set[int]:
 def differentiable(solution: Solution) -> Solution:
     """A plan that keeps derivatives, with the same shardings for the inputs and outputs."""
     fixed = {
-        (is_output, index): Settled(Sharding.closed(tiling), False, False)
+        (is_output, index): FixedPin(Sharding.closed(tiling), False, False)
         for is_output in (False, True)
         for index, tiling in enumerate(solution.tilings(outputs=is_output))
     }

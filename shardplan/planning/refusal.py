@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from shardplan.errors import ShardplanError
 from shardplan.planning.memory_kinds import memory_by_kind
 from shardplan.planning.naming import peak_contents
-from shardplan.planning.program import Solution
-from shardplan.planning.variants import Variants
+from shardplan.planning.solution import Solution
 from shardplan.report.text import kinds_line
 from shardplan.units import format_bytes
 
@@ -54,6 +53,8 @@ def _remedies(solution: Solution, limit: int) -> Iterator[str]:
         yield "Try to pass search=True, which can also recompute values and split the batch."
         yield "Or shard the values above, use more devices, or raise memory_limit."
         return
+    from shardplan.tune.variants import Variants  # it imports SciPy, which a search has loaded
+
     variants, kinds = Variants(program, solution.mesh.size, limit), memory_by_kind(solution)
     graph, tilings = solution.problem.graph, solution.decisions.tilings
 
@@ -65,7 +66,7 @@ def _remedies(solution: Solution, limit: int) -> Iterator[str]:
         yield "recompute=True would let the search save fewer activations."
     if options.microbatches is not None:
         yield "Without `microbatches`, the search would choose how to split the step."
-    elif variants.batch is None and variants.has_backward_pass:
+    elif variants.batch() is None and variants.has_backward_pass:
         yield f"The batch cannot be split. {variants.why_no_batch()}"
     if undonated := [index for index, _ in program.state if index not in program.donated]:
         yield f"Donating the state would free up to {size_of(undonated)}."

@@ -16,7 +16,8 @@ from shardplan.graph.ir import Op
 from shardplan.planning import matching
 from shardplan.planning.migration import rewrites_of
 from shardplan.planning.naming import source_of
-from shardplan.planning.program import Program, Solution
+from shardplan.planning.solution import Solution
+from shardplan.program import Program
 from shardplan.record.fingerprint import fingerprint, release
 from shardplan.record.listing_tables import Numbering, sharding_reader
 from shardplan.record.recorded import RecordedPlan

@@ -359,3 +359,7 @@ class Record:
     """The XLA backend whose use of memory is predicted."""
     changes: tuple[Rewrite, ...] = ()
     """The ``rewrites``, described in the user's own names and lines."""
+
+    def findings_at_hand(self) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
+        """The findings that a report can show with no search, and what a search would add."""
+        return self.findings, ()

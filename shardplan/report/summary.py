@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardplan.cost.total import Cost
@@ -157,6 +158,10 @@ def _is_same_plan(a: Cost, b: Cost) -> bool:
     """Meshes that only name the same groups of devices differently give equal figures."""
     figures = ("seconds", "flops", "wire_bytes", "peak_memory")
     return all(math.isclose(getattr(a, f), getattr(b, f), rel_tol=_SAME) for f in figures)
+
+
+def unsearched(questions: Sequence[str]) -> str:
+    return f"To see {' and '.join(questions)}, read plan.findings, which searches again."
 
 
 def no_waste(record: Record) -> str:

@@ -86,17 +86,20 @@ def _verdict(record: Record, rows: Sequence[Verdict]) -> Iterator[RenderableType
 
 
 def _findings(record: Record, full: bool) -> Iterator[RenderableType]:
-    if not record.findings:
-        yield Text(f"\n{summary.no_waste(record)}", "green")
+    findings, questions = record.findings_at_hand()
+    if questions:
+        yield Text(f"\n{summary.unsearched(questions)}", "yellow")
+    if not findings:
+        yield from [] if questions else [Text(f"\n{summary.no_waste(record)}", "green")]
         return
-    shown = record.findings if full else record.findings[:_MOST_FINDINGS]
+    shown = findings if full else findings[:_MOST_FINDINGS]
     yield _heading("Waste", "savings are predicted")
     for finding in shown:
         place = "  ", _place(finding.source, finding.scope), _text(f"  {finding.code}", "dim")
         yield Text.assemble(*place, no_wrap=True, overflow="crop")
         remedy = Text.assemble(_text(finding.remedy), (f" ({saving(finding)})", "green"))
         yield Padding.indent(Group(_text(finding.cause), remedy), 4)
-    yield from _rest(shown, record.findings, "")
+    yield from _rest(shown, findings, "")
 
 
 def _rewrites(record: Record, full: bool) -> Iterator[RenderableType]:

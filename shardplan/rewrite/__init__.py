@@ -37,6 +37,18 @@ class Rewrites:
     def offloads(self) -> bool:
         return bool(self.offloaded_state) or any(choice.offloaded for choice in self.residuals)
 
+    @property
+    def description(self) -> str:
+        words = [f"a pipeline of {self.pipeline}"] if self.pipeline else []
+        if self.microbatches:
+            words.append(f"{self.microbatches.parts} microbatches")
+        if self.residuals:
+            kept = max(len(choice.saved + choice.offloaded) for choice in self.residuals)
+            saved = f"{kept} value{'s' * (kept != 1)} saved a layer"
+            words.append(saved if kept else "full recomputation")
+        words += ["offload"] * self.offloads + ["chunks"] * bool(self.chunks)
+        return ", ".join(words + ["lanes"] * bool(self.lanes)) or "as written"
+
     def as_written(self) -> Rewrites:
         """Without those that trade time for memory or for traffic."""
         return replace(

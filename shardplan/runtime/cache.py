@@ -14,9 +14,9 @@ from jax import tree_util
 
 from shardplan import compat
 from shardplan.hardware import meshes
-from shardplan.planning.mesh_choice import solve_call
-from shardplan.planning.options import Options
-from shardplan.planning.program import Solution
+from shardplan.planning.planner import solve_call
+from shardplan.planning.solution import Solution
+from shardplan.program.options import Options
 from shardplan.runtime.runner import Runner
 from shardplan.sharding.axes import Tiling
 from shardplan.trace import flax_adapter, pins
@@ -91,7 +91,7 @@ class PlanCache:
 
     def _warn_if_left_alone(self, arguments: Arguments) -> None:
         programs = (entry.runner.program for entry in reversed(self._entries))
-        program = next((program for program in programs if program.settled), None)
+        program = next((program for program in programs if program.fixed), None)
         if program is not None:
             types = zip(arguments.paths, program.signature.avals, arguments.signature.avals)
             changes = (f"{path} is {now}, not {then}" for path, then, now in types if now != then)
@@ -128,7 +128,7 @@ class PlanCache:
             self._entries[entry] = hash(key)
             if len(self._entries) > _MOST_PLANS:
                 # A plan that was made with other steps' could not be made again here.
-                alone = (each for each in self._entries if not each.runner.program.settled)
+                alone = (each for each in self._entries if not each.runner.program.fixed)
                 if (oldest := next(alone, entry)) is not entry:
                     del self._entries[oldest]
         return entry

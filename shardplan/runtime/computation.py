@@ -16,8 +16,8 @@ from shardplan.cost.problem import collector_paused
 from shardplan.emit import emit
 from shardplan.emit.derivatives import jvp_of
 from shardplan.log import stage
-from shardplan.planning.program import Solution
 from shardplan.planning.propagating import differentiable, keeps_derivatives
+from shardplan.planning.solution import Solution
 from shardplan.sharding.partition_spec import AnyMesh, only_axes, to_partition_spec, with_axis_types
 from shardplan.trace import calls, explicit, tags
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from shardplan import compat
 from shardplan.errors import ShardplanError
-from shardplan.planning.options import Options
+from shardplan.program.options import Options
 from shardplan.runtime import processes
 from shardplan.runtime.cache import Entry, PlanCache
 from shardplan.runtime.runner import Runner

@@ -16,7 +16,7 @@ from shardplan import compat
 from shardplan.cost.compilers import backend_of
 from shardplan.errors import ShardplanError
 from shardplan.log import stage
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.runtime.computation import Computation
 from shardplan.trace.arguments import declaration
 

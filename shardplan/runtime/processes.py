@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from shardplan import compat
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.sharding.partition_spec import AnyMesh
 
 PATIENCE_SECONDS = 600

@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from shardplan import compat
 from shardplan.hardware import meshes
-from shardplan.planning.program import BoundaryPin, Solution
+from shardplan.planning.solution import Solution
+from shardplan.program import BoundaryPin
 from shardplan.runtime import processes
 from shardplan.runtime.computation import Computation
 from shardplan.runtime.executable import Executable, compiler_options

@@ -27,9 +27,6 @@ variable. Resharding a value is a pairwise cost of the variables at its two ends
 another. Any weighted total of these sums is a pairwise MRF for ``shardplan.solver``, and column
 generation finds the weights. From the outside in:
 
-    shapes.py             tries mesh shapes, if only a number of devices is given
-    axis_sizes.py         does that for axes that the program names
-    screening.py          skips those with a third axis that promise nothing
     driver.py             searches one mesh in whole axes, then with sub-axes
     fitting.py            simulates each answer, and adds the memory constraints that it breaks
     column_generation.py  moves those constraints into the objective, and solves a series of MRFs

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from shardplan.cost.problem import Problem, collector_paused
-from shardplan.cost.total import Cost, CostBreakdown
-from shardplan.rewrite import Rewrites
+from shardplan.cost.total import CostBreakdown
 from shardplan.search.candidates import Barred, Candidates, SubAxisCandidates
 from shardplan.search.column_generation import ColumnGeneration
 from shardplan.search.detours import without_detours
@@ -16,7 +15,7 @@ from shardplan.search.model import Model
 from shardplan.search.preferences import preferred
 from shardplan.search.stages import StagedCandidates
 from shardplan.search.terms import favouring
-from shardplan.sharding.axes import Tiling
+from shardplan.sharding.axes import Axis, Tiling
 from shardplan.solver.local_search import Rank
 
 Tick = Callable[[], None]
@@ -26,7 +25,6 @@ MARGIN = 0.1
 """The share of the memory limit that is kept free, for what the prediction misses."""
 _WORTH_A_SUB_AXIS = 0.015
 """The share of the step that a sub-axis must save."""
-WORTH_A_REWRITE = 0.02
 _GAP_FROM_BRANCHES = 0.01
 """With a wider gap, search again with all but this share of a cond on its dearest branch."""
 _LEAST_COMMUNICATION = 3 * _WORTH_A_SUB_AXIS
@@ -58,11 +56,6 @@ class SearchResult:
     """Of every variable's first label. With no pins, that is what propagation gives."""
     unlimited_bound: float | None = None
     """The bound without the memory limit, if the limit ruled anything out."""
-    runners_up: list[tuple[dict[str, int], Cost | None]] = field(default_factory=list)
-    """The other mesh shapes that were tried, best first; None where nothing fitted."""
-    variants: list[tuple[Rewrites, Cost]] = field(default_factory=list)
-    """The rewritten programs that were searched, this one among them."""
-    tried_sub_axes: bool = False
 
     @property
     def fits(self) -> bool:
@@ -86,7 +79,7 @@ class SearchResult:
         """Search another problem in the stages, and under the limit, that this one had."""
         with collector_paused():
             other = search(problem, self.limit, _idle, {}, self.margin)
-            return against_propagation(refined(other, _idle, {}) if self.tried_sub_axes else other)
+            return against_propagation(refined(other, _idle, {}))
 
     def alternatives(self, index: int) -> list[tuple[Tiling, float]]:
         """Search again without this input's tiling: its next best, and the seconds that it adds."""
@@ -94,7 +87,7 @@ class SearchResult:
         barred = {value: [self.breakdown.schedule.decisions.tilings[value]]}
         with collector_paused():
             other = search(self.problem, self.limit, _idle, barred, self.margin)
-            other = refined(other, _idle, barred) if self.tried_sub_axes else other
+            other = refined(other, _idle, barred)
         tiling = other.breakdown.schedule.decisions.tilings[value]
         extra = other.breakdown.cost.seconds - self.breakdown.cost.seconds
         return [(tiling, extra)] if tiling not in barred[value] and other.fits else []
@@ -146,16 +139,17 @@ def refined(found: SearchResult, tick: Tick, barred: Barred) -> SearchResult:
 
     Routes get slow to find past three axes and sub-axes, so this is for meshes of one or two axes.
     """
-    start = found = replace(found, tried_sub_axes=True)
-    problem, graph = found.problem, found.problem.graph
+    start, problem, graph = found, found.problem, found.problem.graph
+    stages = problem.rewrites.pipeline and problem.rewrites.pipeline.axis
+    axes = [axis for axis in graph.mesh if axis.name != stages]
     communication_share = 1 - found.breakdown.cost.compute_seconds / (
         found.breakdown.cost.seconds or 1
     )
     has_room = communication_share >= _LEAST_COMMUNICATION
     if len(graph.ops) > _MAX_REFINED_OPS or not found.fits or not has_room:
         return found
-    for axis in graph.mesh:
-        for size in _SUB_AXIS_SIZES.get(len(graph.mesh), ()):
+    for axis in axes:
+        for size in _SUB_AXIS_SIZES.get(len(axes), ()):
             if axis.size % size or axis.size == size:
                 break
             sub_axis = axis.part(axis.size // size, size)
@@ -175,10 +169,17 @@ def refined(found: SearchResult, tick: Tick, barred: Barred) -> SearchResult:
     return found
 
 
-def unless_beaten(found: SearchResult, rewritten: SearchResult) -> SearchResult:
-    """``found``, or the answer for a rewritten program if that is clearly better."""
-    peak, seconds = rank(rewritten.breakdown, found.budget)
-    return rewritten if (peak, seconds * (1 + WORTH_A_REWRITE)) < found.rank else found
+def may_gain_from(found: SearchResult, sub_axis: Axis, share: float) -> bool:
+    """Whether a mesh in which ``sub_axis`` is an axis of its own could save ``share`` of the step.
+
+    Offering each variable only its label in ``found``, with that sub-axis moved, gives a small
+    model. This is a guess and no proof: a gain that needs a wholly different plan is missed.
+    """
+    if not found.fits:
+        return True
+    candidates = SubAxisCandidates(found.problem, found.breakdown.schedule, sub_axis, {})
+    nearby = ColumnGeneration(Model(candidates, found.problem.cost_model), found.budget, _idle)
+    return nearby.bound * (1 + share) < found.bound
 
 
 def against_propagation(found: SearchResult) -> SearchResult:

@@ -13,6 +13,8 @@ from shardplan.sharding.notation import Spec, named
 from shardplan.sharding.tensor import Dim, Sharding
 
 AnyMesh = Mesh | AbstractMesh
+MeshShape = tuple[tuple[str, int], ...]
+"""The name and size of each axis, major to minor."""
 
 
 def from_partition_spec(pspec: PartitionSpec) -> Spec:

@@ -8,7 +8,7 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
 from shardplan.hlo import dump
 from shardplan.planning.planner import solve
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.runtime.runner import Runner
 from shardplan.trace.arguments import Arguments
 from shardplan.units import format_bytes

@@ -1,5 +1,7 @@
 """Whatever is recomputed, offloaded or split, a planned step gives one device's values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan import compat
-from shardplan.planning.rewriting import RewriteSearch
+from shardplan import compat, tune
+from shardplan.tune.variants import Variants
 from tests.helpers import assert_close, normal, on_one_device
 from tests.support import training_steps
 from tests.support.training_steps import BLOCKS, NEEDING_A_MESH, TrainingStep
@@ -23,10 +25,13 @@ def rewritten(monkeypatch):
     """``sp.jit``, with the rewrites drawn from a seed and the sharding searched."""
 
     def jit(fn, seed, **options):
-        def best(self, written=None):
-            return self.searched(training_steps.random_rewrites(self._program, seed))
+        @functools.cache
+        def drawn(program):
+            return training_steps.random_rewrites(program, seed)
 
-        monkeypatch.setattr(RewriteSearch, "best", best)
+        monkeypatch.setattr(Variants, "rewrites", lambda self, _: drawn(self._program))
+        monkeypatch.setattr(tune, "MEMORY_MOVES", [])
+        monkeypatch.setattr(tune, "FINAL_MOVES", [])
         return sp.jit(fn, **{"mesh": MESH, "search": True, "hardware": SLOW} | options)
 
     return jit

@@ -230,8 +230,8 @@ def test_a_device_count_gets_the_best_shape():
     for sizes in ({"x": 64}, {"x": 8, "y": 8}, {"x": 32, "y": 2}):
         other = searched(train, mesh=sizes, hardware="h100").plan(*args)
         assert found.cost.seconds <= 1.011 * other.cost.seconds
-    runners_up = found._solution.search.runners_up
-    assert all(np.prod(list(sizes.values())) == 64 for sizes, _ in runners_up)
+    runners_up = found._solution.runners_up
+    assert all(np.prod(list(dict(sizes).values())) == 64 for sizes, _ in runners_up)
     assert max(cost.seconds for _, cost in runners_up) > 1.2 * found.cost.seconds
 
 

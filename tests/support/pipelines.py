@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import shardplan as sp
-from shardplan.planning.pipelining import PipelineSearch
+from shardplan.tune.moves import pipelines
 
 SLOW_LINKS = sp.Hardware(1e11, "16GiB", 1e12, 1e11, 1e-6, domain=2, scale_out_bandwidth=2e8)
 """Hosts of two devices."""
@@ -39,12 +39,12 @@ def training(layer: Callable[..., jax.Array] = dense, *, scanned: bool = True) -
 
 @contextlib.contextmanager
 def only_schedule(microbatches: int, repeats: int) -> Iterator[None]:
-    every = PipelineSearch.layouts
+    every = pipelines.ranked_layouts
 
     def layouts(*args: Any) -> list[Any]:
         found = every(*args)
         wanted = microbatches, repeats
         return [x for x in found if (x.pipeline.microbatches, x.pipeline.repeats) == wanted]
 
-    with mock.patch.object(PipelineSearch, "layouts", layouts):
+    with mock.patch.object(pipelines, "ranked_layouts", layouts):
         yield

@@ -17,11 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.sharding import PartitionSpec as P
 
-from shardplan.planning.program import Program
-from shardplan.planning.variants import PLAIN, Variants
+from shardplan.program import Program
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.parts import chunk_candidates
 from shardplan.rewrite.recompute import Layer, Residuals
+from shardplan.tune.variants import PLAIN, Variants
 
 ROWS, TOKENS, WIDTH, VOCABULARY, LAYERS = 16, 8, 12, 40, 3
 Array = jax.Array
@@ -187,9 +187,9 @@ def random_rewrites(program: Program, seed: int) -> Rewrites:
     """Of every kind that the program allows, worthwhile or not."""
     rng, variants = random.Random(seed), Variants(program, 1, 1)
     rewrites = replace(PLAIN, ignores_checkpoints=rng.random() < 0.7)
-    if rng.random() < 0.7 and variants.batch is not None and program.options.microbatches != 1:
-        parts = rng.choice([n for n in (2, 4) if variants.batch.size % n == 0])
-        rewrites = replace(rewrites, microbatches=variants.batch.split(parts))
+    if rng.random() < 0.7 and variants.batch() is not None and program.options.microbatches != 1:
+        parts = rng.choice([n for n in (2, 4) if variants.batch().size % n == 0])
+        rewrites = replace(rewrites, microbatches=variants.batch().split(parts))
     layers = program.rewriter.recomputation(rewrites).layers
     rewrites = replace(rewrites, residuals=random_residuals(layers, rng))
     regions = [r for r in chunk_candidates(program.rewriter.apply(rewrites)) if r.size % 2 == 0]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+
 from shardplan.explain.findings import annotated, copies, pins, pipelines, shapes, unfused
 from shardplan.explain.findings.analysis import WasteAnalysis
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Finding
 
 # A collective is blamed on the first check that explains it, so the specific ones come first.
 _CHECKS = (
-    annotated.costly_annotations,
     shapes.padding,
     shapes.scan_over_shards,
     shapes.split_across_shards,
@@ -23,14 +24,36 @@ _CHECKS = (
     copies.repeated_compute,
     copies.replicated_intermediates,
     unfused.unfused_intermediates,
-    pipelines.slow_links,
 )
+_SEARCHING_CHECKS = annotated.costly_annotations, pipelines.slow_links
 
 
 def find_waste(solution: Solution) -> tuple[Finding, ...]:
-    """The weightiest first."""
+    """The findings that need no further search, the weightiest first."""
+    return _checked(solution, _CHECKS, ())
+
+
+def with_searched_waste(solution: Solution, found: Sequence[Finding]) -> tuple[Finding, ...]:
+    """Those of :func:`find_waste`, and the findings that each take a search."""
+    return _checked(solution, _SEARCHING_CHECKS, found)
+
+
+def open_questions(solution: Solution) -> tuple[str, ...]:
+    """What only :func:`with_searched_waste` would tell of this plan."""
+    questions = {
+        "what the code's own annotations cost": annotated.annotations_of(solution),
+        "what pipeline=True would save": pipelines.promising_layout(solution),
+    }
+    return tuple(question for question, applies in questions.items() if applies)
+
+
+def _checked(
+    solution: Solution,
+    checks: Sequence[Callable[[WasteAnalysis], Iterable[Finding]]],
+    known: Sequence[Finding],
+) -> tuple[Finding, ...]:
     analysis = WasteAnalysis(solution)
-    found = [finding for check in _CHECKS for finding in check(analysis)]
+    found = [*known, *(finding for check in checks for finding in check(analysis))]
     worthwhile = [f for f in found if analysis.matters(f.seconds_saved, f.memory_saved)]
     return tuple(
         sorted(worthwhile, key=lambda f: -analysis.weight(f.seconds_saved, f.memory_saved))

@@ -12,7 +12,7 @@ from shardplan.cost.total import CostBreakdown
 from shardplan.explain.costs import code_of
 from shardplan.graph.ir import Block, Op
 from shardplan.planning.naming import label, scope_of, source_of
-from shardplan.planning.program import Solution
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Finding
 from shardplan.report.folding import brief, grouped
 from shardplan.report.text import spec_source

@@ -9,6 +9,7 @@ from dataclasses import replace
 from shardplan.explain.findings.analysis import Saving, WasteAnalysis
 from shardplan.graph.ir import Graph, Op
 from shardplan.graph.naming import is_users_constraint, origin_of
+from shardplan.planning.solution import Solution
 from shardplan.record.schema import Finding
 from shardplan.report.folding import grouped
 from shardplan.rules.signature import INPUT
@@ -18,16 +19,20 @@ from shardplan.sharding.axes import Tiling, count
 _MOST_LINES = 4
 
 
-def costly_annotations(analysis: WasteAnalysis) -> Iterator[Finding]:
-    solution, graph, program = analysis.solution, analysis.graph, analysis.program
-    if solution.search is None:
-        return
+def annotations_of(solution: Solution) -> dict[str, list[Op]]:
+    """The pins that bound a search, by the name under which ``ignore`` would lift them."""
+    graph, program = solution.problem.graph, solution.program
     ports = zip(graph.inputs + graph.outputs, program.inputs + program.outputs)
     written = {
         "constraints": list(filter(is_users_constraint, graph.ops)),
         "metadata": [op for op, port in ports if port.is_metadata and op.signature.pin],
     }
-    kinds = [kind for kind, ops in written.items() if ops]
+    return {kind: ops for kind, ops in written.items() if ops and solution.search is not None}
+
+
+def costly_annotations(analysis: WasteAnalysis) -> Iterator[Finding]:
+    solution, program = analysis.solution, analysis.program
+    kinds = annotations_of(solution)
     if not kinds:
         return
     rewrites = solution.problem.rewrites
@@ -37,7 +42,7 @@ def costly_annotations(analysis: WasteAnalysis) -> Iterator[Finding]:
     saving = Saving(ours.seconds - theirs.seconds, ours.peak_memory - theirs.peak_memory, True)
     if not free.fits or not analysis.matters(saving.seconds):
         return
-    suspects = [op for ops in written.values() for op in ops]
+    suspects = [op for ops in kinds.values() for op in ops]
     blamed = _by_weight(analysis, _overruled(analysis, suspects, free.breakdown.schedule))
     ignore = sorted({*program.options.ignore, *kinds})
     yield analysis.finding(

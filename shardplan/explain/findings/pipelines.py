@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from shardplan.errors import ShardplanError
 from shardplan.explain.findings.analysis import WasteAnalysis
+from shardplan.hardware import meshes
+from shardplan.planning.planner import searched
+from shardplan.planning.solution import Solution
+from shardplan.program.tracings import Tracings
 from shardplan.record.schema import Finding
 from shardplan.rewrite.pipeline import layers_of
 from shardplan.units import format_seconds
+
+if TYPE_CHECKING:
+    from shardplan.tune.pipeline_layouts import Layout
 
 KIND = "pipeline"
 _WAITING = 0.25
@@ -17,41 +27,48 @@ _PROMISING = 0.9
 """The search takes seconds, so the formula must first promise this share of the step's time."""
 
 
+def promising_layout(solution: Solution) -> Layout | None:
+    """For a searched plan that waits much, the pipeline that the formula says could be faster."""
+    program, cost, mesh = solution.program, solution.breakdown.cost, solution.mesh
+    waiting = cost.seconds - cost.compute_seconds
+    if solution.search is None or program.options.pipeline or waiting < _WAITING * cost.seconds:
+        return None
+    from shardplan.tune.pipeline_layouts import ranked_layouts  # it imports SciPy
+
+    names_axes = any(op.signature.pin is not None for op in solution.problem.graph.ops)
+    layouts: list[Layout] = []
+    for place in [mesh] if names_axes else [mesh, mesh.size]:
+        with contextlib.suppress(ShardplanError):
+            layouts += ranked_layouts(program, place)[:1]
+    promising = (each for each in layouts if each.seconds <= _PROMISING * cost.seconds)
+    return min(promising, key=lambda each: each.seconds, default=None)
+
+
 def slow_links(analysis: WasteAnalysis) -> Iterator[Finding]:
     solution, program, cost = analysis.solution, analysis.program, analysis.cost
     if (saved := program.options.plan) is not None and saved.record.cost == cost:
         yield from (finding for finding in saved.record.findings if finding.kind == KIND)
-    waiting = cost.seconds - cost.compute_seconds
-    if solution.search is None or program.options.pipeline or waiting < _WAITING * cost.seconds:
+    if (layout := promising_layout(solution)) is None:
         return
-    from shardplan.planning.pipelining import PipelineSearch, beats  # it imports SciPy
-
-    search, mesh, layouts = PipelineSearch(program), solution.mesh, []
-    names_axes = any(op.signature.pin is not None for op in analysis.graph.ops)
-    for place in [mesh] if names_axes else [mesh, mesh.size]:
-        try:
-            layouts += [(each, place) for each in search.layouts(place)[:1]]
-        except ShardplanError:
-            continue
-    if not layouts:
-        return
-    layout, place = min(layouts, key=lambda each: each[0].estimate)
-    if layout.estimate > _PROMISING * cost.seconds:
-        return
+    is_same = layout.sizes == dict(solution.mesh.shape)
+    mesh = solution.mesh if is_same else meshes.from_sizes(layout.sizes)
+    options = replace(program.options, pipeline=layout.pipeline.axis)
     try:
-        found = search.best(place, [layout]).search
+        found = searched(replace(Tracings.of(program, mesh), options=options))
     except ShardplanError:
         return
-    if beats(found, solution.search):
-        is_free = place is mesh or program.options.mesh == mesh.size
-        option = "pipeline=True" if is_free else f"pipeline=True and mesh={mesh.size}"
+    is_free = is_same or program.options.mesh == mesh.size
+    option = "pipeline=True" if is_free else f"pipeline=True and mesh={mesh.size}"
+    waiting, piped = cost.seconds - cost.compute_seconds, found.breakdown.cost
+    if analysis.matters(cost.seconds - piped.seconds):
         yield Finding(
             KIND,
             layers_of(program.traced.jaxpr).main.source,
             f"The devices wait for communication for {format_seconds(waiting)}, which is "
             f"{waiting / cost.seconds:.0%} of the step.",
-            f"Pass {option}, to run these layers as a pipeline of {layout.pipeline}.",
-            cost.seconds - found.breakdown.cost.seconds,
-            cost.peak_memory - found.breakdown.cost.peak_memory,
+            f"Pass {option}, to run these layers as a pipeline of "
+            f"{found.problem.rewrites.pipeline}.",
+            cost.seconds - piped.seconds,
+            cost.peak_memory - piped.peak_memory,
             replanned=True,
         )

@@ -18,8 +18,9 @@ from shardplan.cost.total import Cost
 from shardplan.errors import ShardplanError
 from shardplan.planning.logical.fitting import Target, nearest_tables
 from shardplan.planning.logical.probing import ConstraintNames, Prober
-from shardplan.planning.program import Program, Solution
 from shardplan.planning.propagating import propagated
+from shardplan.planning.solution import Solution
+from shardplan.program import Program
 from shardplan.record.schema import Record
 from shardplan.report.logical_rules import LogicalRules, Rule
 from shardplan.rewrite import Rewrites

@@ -25,7 +25,8 @@ from jax.sharding import PartitionSpec
 
 from shardplan import compat
 from shardplan.log import LOGGER
-from shardplan.planning.program import Program, Solution
+from shardplan.planning.solution import Solution
+from shardplan.program import Program
 from shardplan.report.logical_rules import MeshAxes, Rule, axes_of
 from shardplan.trace import calls, flax_adapter
 from shardplan.trace.arguments import Arguments

@@ -7,26 +7,24 @@ settling.py    gives those their tilings on one mesh, and plans each step around
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from shardplan.cost.problem import collector_paused
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
-from shardplan.planning import axis_names
-from shardplan.planning.axis_names import NamedAxes
-from shardplan.planning.axis_sizing import AxisSizing
-from shardplan.planning.options import Options
-from shardplan.planning.planner import fitting, solve
-from shardplan.planning.program import Program, Solution
-from shardplan.planning.target import target_of
+from shardplan.planning.planner import searched
+from shardplan.planning.solution import Solution
 from shardplan.planning.together.settling import MOST_LEADERS, Outcome, Settling, best_of
-from shardplan.sharding.partition_spec import AnyMesh
+from shardplan.program import Program, axis_names
+from shardplan.program.axis_names import NamedAxes
+from shardplan.program.options import Options
+from shardplan.program.target import target_of
+from shardplan.program.tracings import Tracings
+from shardplan.sharding.partition_spec import AnyMesh, MeshShape
 from shardplan.trace import pins
 from shardplan.trace.arguments import Arguments
-
-_Sizes = tuple[tuple[str, int], ...]
 
 
 class Call(NamedTuple):
@@ -77,35 +75,28 @@ class _MeshChoice:
     """The meshes of so many devices. Each has all the axes that any step names."""
 
     def __init__(self, calls: Sequence[Call], devices: int) -> None:
-        self._times, self._devices, axes = [call.times for call in calls], devices, NamedAxes()
+        self._times, axes = [call.times for call in calls], NamedAxes()
         bare = [axis_names.find(axes, call.options, call.arguments, devices) for call in calls]
-        self._bare = list(filter(None, bare)) if all(bare) else []
-        """Where no step names an axis, one trace of each serves every mesh."""
-        self._sizings = [AxisSizing(call.options, call.arguments, devices, axes) for call in calls]
+        self._tracings = [
+            Tracings.named(call.options, call.arguments, devices, axes)
+            if axes.names or program is None
+            else Tracings.of(program, devices)
+            for call, program in zip(calls, bare)
+        ]
 
     def programs_on(self, mesh: AnyMesh) -> list[Program]:
-        return self._bare or [sizing.program_on(dict(mesh.shape)) for sizing in self._sizings]
-
-    def _alone(self) -> Iterator[Solution]:
-        if self._bare:
-            return (solve(program, self._devices) for program in self._bare)
-        return (fitting(sizing.best()) for sizing in self._sizings)
+        return [each.program_on(mesh.shape) for each in self._tracings]
 
     def likely(self) -> list[AnyMesh]:
         """Those that the leaders pick, and those on which the steps take least time apart."""
-        seconds: list[dict[_Sizes, float]] = []
-        with collector_paused():
-            for solution, n in zip(self._alone(), self._times):
-                own = solution.mesh.shape, solution.breakdown.cost
-                seconds.append(
-                    {
-                        tuple(sizes.items()): n * cost.seconds if cost else math.inf
-                        for sizes, cost in (own, *solution.search.runners_up)
-                    }
-                )
+        seconds: list[dict[MeshShape, float]] = []
+        for solution, n in zip(map(searched, self._tracings), self._times):
+            own = tuple(solution.mesh.shape.items()), solution.breakdown.cost
+            costs = own, *solution.runners_up
+            seconds.append({mesh: n * cost.seconds if cost else math.inf for mesh, cost in costs})
         seconds.sort(key=lambda own: -min(own.values()))
 
-        def apart(sizes: _Sizes) -> float:
+        def apart(sizes: MeshShape) -> float:
             return sum(own.get(sizes, min(own.values())) for own in seconds)
 
         tried = sorted((sizes for own in seconds for sizes in own), key=apart)

@@ -18,7 +18,7 @@ from jax import tree_util
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.ir import Graph, Op
-from shardplan.planning.program import Program
+from shardplan.program import Program
 from shardplan.rules.signature import Tensor
 from shardplan.sharding.axes import flat
 from shardplan.sharding.tensor import Dim, Sharding

@@ -20,9 +20,9 @@ from typing import NamedTuple
 from shardplan.errors import ShardplanError
 from shardplan.log import stage
 from shardplan.planning.planner import solve
-from shardplan.planning.program import Program, Settled, Solution
+from shardplan.planning.solution import Solution
 from shardplan.planning.together.residents import Port, Resident, residents
-from shardplan.planning.variants import PLAIN
+from shardplan.program import FixedPin, Program
 from shardplan.record.schema import Together
 from shardplan.search.driver import MARGIN
 from shardplan.search.fitting import MEMORY_EXPONENT, free_memory
@@ -32,6 +32,7 @@ from shardplan.sharding.axes import Tiling
 from shardplan.sharding.partition_spec import AnyMesh
 from shardplan.sharding.tensor import Sharding
 from shardplan.trace.arguments import Arguments
+from shardplan.tune.variants import PLAIN
 from shardplan.units import format_bytes
 
 MOST_LEADERS = 3
@@ -163,7 +164,7 @@ class Settling:
         is_roomy = known.breakdown.memory.peak <= (1 - MARGIN) * program.memory_limit
         if agrees and (is_roomy or program.memory_limit >= known.program.memory_limit):
             return replace(known, program=program)
-        key = step, program.together, *program.settled.values()
+        key = step, program.together, *program.fixed.values()
         if key not in self._solved:
             self._solved[key] = self._searched(program)
         return self._solved[key]
@@ -175,7 +176,7 @@ class Settling:
         settled = {}
         for each, port in self._ports_of(step):
             pin = Sharding.closed(tilings[each]) if each in tilings else each.pin
-            settled[port.is_output, port.position] = Settled(
+            settled[port.is_output, port.position] = FixedPin(
                 pin, each.is_shared, port in each.pinned
             )
         others = tuple(name for other, name in enumerate(self._names) if other != step)
@@ -201,7 +202,7 @@ class Settling:
                 kinds = [each.memory_kind for each in solutions[step].shardings(outputs=False)]
                 away = [kind not in (None, "device") for kind in kinds]
             else:
-                away = [program.options.offload or port.names_memory for port in program.inputs]
+                away = [program.may_offload or port.names_memory for port in program.inputs]
             found |= {
                 each for each, p in self._ports_of(step) if not p.is_output and away[p.position]
             }

@@ -47,11 +47,13 @@ def render(record: Record, values: Values, verdict: Sequence[summary.Verdict] = 
     rows, script = _rows(record, values), _asset("page.js")
     kept = sorted(rows, key=lambda row: -row["bytes"])[:_MOST_ROWS]
     collectives, timeline = fold_collectives(record.collectives), record.memory.timeline
+    findings, questions = record.findings_at_hand()
     return _template().render(
         title=summary.title(record),
         verdict=verdict or summary.verdict(record),
         caveats=caveats(record),
-        findings=record.findings,
+        findings=findings,
+        unsearched=summary.unsearched(questions) if questions else "",
         no_waste=summary.no_waste(record),
         rewrites=summary.main_rewrites(record, _MOST_LINES),
         saved=fold_live(record.memory.saved)[:_MOST_AT_PEAK],

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from shardplan.hardware import meshes
 from shardplan.hardware.description import Hardware, memory_model
 from shardplan.hardware.topology import Topology, observed
-from shardplan.planning.options import Options
+from shardplan.program.options import Options
 from shardplan.sharding.partition_spec import AnyMesh
 from shardplan.trace import pins
 from shardplan.trace.arguments import Arguments

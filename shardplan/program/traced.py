@@ -1,39 +1,35 @@
-"""A traced function with its pins and decisions: everything behind one live plan."""
+"""A traced function with its pins, and the planning problem that it gives on a mesh."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-from jax.experimental.layout import Format
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from shardplan import compat
 from shardplan.cost.compilers import compiler_for
-from shardplan.cost.problem import Problem, collector_paused
-from shardplan.cost.total import CostBreakdown
+from shardplan.cost.problem import Problem
 from shardplan.errors import ShardplanError
 from shardplan.graph.build import build_graph
-from shardplan.graph.ir import Op
 from shardplan.graph.locator import Locator
 from shardplan.graph.normalize import normalize
 from shardplan.hardware import meshes
 from shardplan.log import stage
-from shardplan.planning.options import Options
-from shardplan.planning.target import target_of
+from shardplan.program.options import Options
+from shardplan.program.ports import BoundaryPin, FixedPin, Side, port_of
+from shardplan.program.target import target_of
 from shardplan.record.schema import Together
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.flattening import unflatten
 from shardplan.rewrite.rewriter import Rewriter
-from shardplan.schedule.ir import Decisions
-from shardplan.search.detours import without_detours
-from shardplan.sharding.axes import Axes, Tiling, mesh_axes, whole_prefix
+from shardplan.sharding.axes import Tiling, mesh_axes, whole_prefix
 from shardplan.sharding.partition_spec import AnyMesh, to_partition_spec
 from shardplan.sharding.tensor import Sharding
 from shardplan.trace import flax_adapter, pins, tags, trees
@@ -44,79 +40,6 @@ from shardplan.trace.tracing import Traced, trace
 
 ANNOTATIONS = frozenset(["constraints", "metadata"])
 """What ``ignore`` can name that speaks of shardings."""
-
-
-@dataclass(frozen=True)
-class BoundaryPin:
-    """One input or output of the main function."""
-
-    path: str
-    written: Any
-    """What the user gave for it: a leaf of ``in_shardings`` or ``out_shardings``, or metadata."""
-    committed: Tiling | None = None
-    is_metadata: bool = False
-    layout: Any = None
-    """The memory order that a ``Format`` asks for."""
-    tagged: PartitionSpec | None = None
-    """The spec that the caller sees, if it has reduced or unreduced axes. ``written`` has none."""
-
-    @property
-    def is_unreduced(self) -> bool:
-        return self.tagged is not None and bool(self.tagged.unreduced)
-
-    @property
-    def names_memory(self) -> bool:
-        """Whether the pin says where the array lies, or in what order."""
-        return isinstance(self.written, NamedSharding) or self.layout is not None
-
-    def unreduced_among(self, mesh: Axes) -> Axes:
-        names = () if self.tagged is None else self.tagged.unreduced
-        return tuple(sorted(axis for axis in mesh if axis.name in names))
-
-    def memory_kind(self, aval: Any, saved: str | None) -> str | None:
-        """What the user wrote, else what the plan was saved with, else where its type says."""
-        if isinstance(self.written, NamedSharding):
-            return None if self.written.memory_kind == "device" else self.written.memory_kind
-        is_on_host = getattr(aval, "memory_space", None) == jax.memory.Space.Host
-        return saved or ("pinned_host" if is_on_host else None)
-
-    def with_tags(self, spec: PartitionSpec | None, mesh: AnyMesh | None) -> BoundaryPin:
-        """Pinned to ``spec``, since the search must leave its tagged axes alone."""
-        if spec is None:
-            return replace(self, written=tags.untagged(self.written))
-        tags.check(spec, mesh, self.path)
-        return replace(self, tagged=spec)._pinned_to(tags.untagged(spec))
-
-    def stacked(self, mesh: AnyMesh | None) -> BoundaryPin:
-        """As the traced program takes it: an unreduced argument comes as a stack of its terms."""
-        if mesh is None or self.tagged is None or not self.is_unreduced:
-            return self
-        return self._pinned_to(tags.stacked_spec(self.tagged, mesh.axis_names))
-
-    def _pinned_to(self, spec: PartitionSpec) -> BoundaryPin:
-        is_named = isinstance(self.written, NamedSharding)
-        return replace(self, written=self.written.update(spec=spec) if is_named else spec)
-
-
-def _port(path: str, given: Any, metadata: Any, committed: Tiling | None = None) -> BoundaryPin:
-    layout, given = given.layout if isinstance(given, Format) else None, pins.without_layout(given)
-    if given is None and metadata is not None:
-        return BoundaryPin(path, metadata, committed, is_metadata=True)
-    return BoundaryPin(path, given, committed, layout=layout)
-
-
-class Settled(NamedTuple):
-    """What other steps leave of the choices for one input or output."""
-
-    pin: Sharding | None
-    is_shared: bool
-    """Whether they take or return the array too."""
-    is_users: bool
-    """Whether the user gave it a pin in this step, which ``pin`` refines."""
-
-
-Side = tuple[bool, int]
-"""Whether it is an output, and its position."""
 
 
 class Program:
@@ -139,7 +62,7 @@ class Program:
         self.stated_limit = options.memory_limit or (saved.header.memory_limit if saved else None)
         """The user's own memory limit, given now or when the plan was saved."""
         self.together = saved.header.together if saved else None
-        self.settled: Mapping[Side, Settled] = {}
+        self.fixed: Mapping[Side, FixedPin] = {}
         carried = dict(saved.header.compiler_options) if saved else {}
         self.compiler = compiler_for(self.hardware, {**carried, **(options.compiler_options or {})})
         """The memory model. The backend of the attached devices may be another."""
@@ -156,7 +79,7 @@ class Program:
         """Whether the sizes of the mesh's axes are, or were, the search's to pick."""
         written = self._on(known, pins.written_for_arguments(arguments))
         boxes = flax_adapter.metadata_specs(arguments.tree)
-        ports = map(_port, arguments.paths, written, boxes, committed)
+        ports = map(port_of, arguments.paths, written, boxes, committed)
         self.inputs = [
             port.with_tags(tags.of_argument(port.written, own, f"Argument {port.path}"), known)
             for port, own in zip(ports, pins.tagged_specs(arguments))
@@ -198,10 +121,10 @@ class Program:
         held = self.together.held if self.together else 0
         return (self.stated_limit or int(self.hardware.memory)) - held
 
-    def among(self, together: Together | None, settled: Mapping[Side, Settled]) -> Program:
-        """The same program, as one of several steps."""
+    def among(self, together: Together | None, fixed: Mapping[Side, FixedPin]) -> Program:
+        """The same program as one of several steps, with some of its shardings fixed."""
         program = copy.copy(self)
-        program.together, program.settled = together, settled
+        program.together, program.fixed = together, fixed
         return program
 
     @cached_property
@@ -258,7 +181,7 @@ class Program:
         boxes = flax_adapter.metadata_specs(result)
         for index, path in enumerate(trees.named_paths("result", result)):
             box = None if index in matched else boxes[index]  # state follows its argument
-            port = _port(path, written[index], box)
+            port = port_of(path, written[index], box)
             own = self.traced.tags[index]
             spec = own if port.written is None else tags.tagged_spec(port.written)
             self.outputs.append(port.with_tags(spec, mesh))
@@ -310,8 +233,8 @@ class Program:
                 and (propagates or index in self.refs)
             ):
                 ins[index] = Sharding.closed(port.committed)
-        for (is_output, index), settled in self.settled.items():
-            (outs if is_output else ins)[index] = settled.pin
+        for (is_output, index), fixed in self.fixed.items():
+            (outs if is_output else ins)[index] = fixed.pin
         with stage("graph", options.name) as notes:
             jaxpr = normalize(
                 self.rewriter.apply(rewrites),
@@ -333,83 +256,3 @@ class Program:
         return Problem(
             graph, self.hardware, options.block_reversed, self.compiler, rewrites, topology
         )
-
-
-@dataclass(eq=False)
-class Solution:
-    """A program on a mesh, with a sharding for every value."""
-
-    program: Program
-    mesh: AnyMesh
-    problem: Problem
-    proposed: Decisions
-    search: Any = None
-    """What the search found, if it made the decisions."""
-    may_take_detours: bool = False
-    """Whether they come from propagation, so that scheduling may change those of inner values."""
-
-    @property
-    def decisions(self) -> Decisions:
-        return self.breakdown.schedule.decisions if self.may_take_detours else self.proposed
-
-    @cached_property
-    def breakdown(self) -> CostBreakdown:
-        if self.search:
-            return self.search.breakdown
-        with stage("schedule", self.program.options.name) as notes, collector_paused():
-            if self.may_take_detours:
-                breakdown = without_detours(self.problem, self.proposed, self.program.memory_limit)
-            else:
-                breakdown = self.problem.breakdown(self.proposed)
-            notes.append(f"{len(breakdown.schedule.main.steps):,} steps at its top level")
-        return breakdown
-
-    @cached_property
-    def _settled_ports(self) -> set[Op]:
-        graph = self.problem.graph
-        return {
-            (graph.outputs if is_output else graph.inputs)[index]
-            for (is_output, index), settled in self.program.settled.items()
-            if not settled.is_users
-        }
-
-    def users_pin(self, op: Op) -> Sharding | None:
-        """The pin of ``op``, unless it only stands for what other steps have settled."""
-        return None if op in self._settled_ports else op.signature.pin
-
-    def tilings(self, *, outputs: bool) -> list[Tiling]:
-        graph = self.problem.graph
-        return [
-            self.proposed.tilings[op.outs[0]] for op in (graph.outputs if outputs else graph.inputs)
-        ]
-
-    def shardings(self, *, outputs: bool) -> list[NamedSharding]:
-        """As the caller sees them."""
-        ports = self.program.outputs if outputs else self.program.inputs
-        kinds = self._memory_kinds(outputs=outputs)
-        return [
-            NamedSharding(
-                self.mesh,
-                to_partition_spec(tiling) if port.tagged is None else port.tagged,
-                memory_kind=kind,
-            )
-            for port, tiling, kind in zip(ports, self.tilings(outputs=outputs), kinds)
-        ]
-
-    def _memory_kinds(self, *, outputs: bool) -> list[str | None]:
-        program, plan = self.program, self.program.options.plan
-        ports = program.outputs if outputs else program.inputs
-        jaxpr = self.problem.graph.main.jaxpr
-        avals = jaxpr.out_avals if outputs else jaxpr.in_avals
-        saved: list[str | None] = [None] * len(ports)
-        if plan is not None:
-            saved = [
-                a.memory_kind for a in (plan.record.outputs if outputs else plan.record.inputs)
-            ]
-        kinds = list(map(BoundaryPin.memory_kind, ports, avals, saved))
-        if outputs:
-            ins = self._memory_kinds(outputs=False)
-            for source, target in program.kept:
-                if ports[target].written is None and saved[target] is None:
-                    kinds[target] = ins[source]
-        return kinds

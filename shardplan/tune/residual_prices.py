@@ -33,22 +33,32 @@ class Price(NamedTuple):
     """The seconds to run its producer again."""
 
 
-def residual_prices(layers: Sequence[Layer], breakdown: CostBreakdown) -> list[dict[Var, Price]]:
+class Prices(NamedTuple):
+    values: list[dict[Var, Price]]
+    """For each layer."""
+    step: float
+    """The seconds of the whole step."""
+    memory: float
+    """The bytes of a device."""
+
+
+def residual_prices(layers: Sequence[Layer], breakdown: CostBreakdown, share: float) -> Prices:
+    """For devices that each hold and run this ``share`` of what one of ``breakdown`` does."""
     hardware, measured = breakdown.cost_model.hardware, _Measured(layers, breakdown)
     found = []
     for layer in layers:
         runs = max(measured.runs.get(var, layer.trips) for var in layer.values.values())
         prices = {}
         for var in layer.values.values():
-            size, producer = measured.size(var, layer.twin[var]), layer.producer.get(var)
+            size, producer = share * measured.size(var, layer.twin[var]), layer.producer.get(var)
             prices[var] = Price(
                 bytes=size * layer.trips,
                 saving=2 * size * runs / hardware.memory_bandwidth,
                 offloading=2 * size * runs / hardware.host_bandwidth,
-                recomputing=measured.seconds(layer, producer.outvars) if producer else 0.0,
+                recomputing=share * measured.seconds(layer, producer.outvars) if producer else 0.0,
             )
         found.append(prices)
-    return found
+    return Prices(found, share * breakdown.cost.seconds, hardware.memory)
 
 
 class _Measured:

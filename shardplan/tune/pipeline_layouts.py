@@ -12,15 +12,19 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from shardplan import compat
+from shardplan.errors import ShardplanError
 from shardplan.hardware.description import Hardware, domain_size, peak_flops
 from shardplan.hardware.network import Network
-from shardplan.planning.program import Program
-from shardplan.planning.variants import divisors
-from shardplan.rewrite.pipeline import Layers, Pipeline
+from shardplan.program import Program
+from shardplan.rewrite.pipeline import Layers, NoPipeline, Pipeline, layers_of
 from shardplan.sharding.axes import Axes, count, mesh_axes
+from shardplan.sharding.partition_spec import AnyMesh
 from shardplan.sharding.traffic import ALL_GATHER, PERMUTE
+from shardplan.units import divisors
 
 Sizes = dict[str, int]
+STAGE = "stage"
+"""The name of the stages' axis, in a mesh that the search shapes."""
 
 _MOST_A_STAGE = 16
 """Microbatches. With so many the bubble is under 6% even without repeats."""
@@ -37,25 +41,73 @@ _ROOM_FOR_WEIGHTS, _ROOM_FOR_ROWS = 0.6, 0.3
 class Layout(NamedTuple):
     sizes: Sizes
     pipeline: Pipeline
-    estimate: float
-    """In seconds."""
+    seconds: float
+    """By the formula."""
 
 
-def meshes_for(devices: int, hardware: Hardware, axis: str) -> Iterator[Sizes]:
+def ranked_layouts(program: Program, mesh: AnyMesh | int, axis: str | None = None) -> list[Layout]:
+    """Along ``axis``, or else along any, with the fastest first. There is at least one."""
+    if axis is not None and not isinstance(mesh, int) and mesh.shape.get(axis, 0) < 2:
+        raise ShardplanError(
+            f"pipeline is {axis!r}, but the mesh {dict(mesh.shape)} has no such axis of two or "
+            "more devices. Name one that it has, or pass pipeline=True."
+        )
+    layers = layers_of(program.traced.jaxpr)
+    if isinstance(mesh, int):
+        axis = axis or STAGE
+        places = [(sizes, axis) for sizes in _meshes(mesh, program.hardware, axis)]
+    else:
+        names = [name for name, size in mesh.shape.items() if size > 1]
+        places = [(dict(mesh.shape), name) for name in names if axis in (None, name)]
+    if "constraints" not in program.options.ignore:
+        free = [(sizes, name) for sizes, name in places if name not in layers.constrained]
+        if places and not free:
+            raise NoPipeline(
+                f"The constraint at {layers.constrained[places[0][1]]} shards a layer along "
+                f"{places[0][1]!r}. Give the stages an axis of their own, or pass "
+                'ignore="constraints".'
+            )
+        places = free
+    found = [each for place in places for each in _layouts_on(program, layers, *place)]
+    if not found:
+        stages = sorted({sizes[name] for sizes, name in places})
+        raise NoPipeline(_why_none(layers, stages, program.options.microbatches))
+    if isinstance(mesh, int) and (domain := domain_size(program.hardware)):
+        found = [each for each in found if mesh // each.pipeline.stages >= domain] or found
+    return sorted(found, key=lambda each: each.seconds)
+
+
+def _why_none(layers: Layers, stages: list[int], microbatches: int | None) -> str:
+    main = layers.main
+    if not stages:
+        return "It has one device. Give it more."
+    if microbatches is not None and (microbatches == 1 or layers.rows % microbatches):
+        return (
+            f"The layers at {main.source} cannot run in microbatches={microbatches} parts. Choose "
+            f"a number above 1 that divides {layers.rows}, or leave out `microbatches`."
+        )
+    return (
+        f"The {main.node.trips} layers at {main.source} do not divide into "
+        f"{' or '.join(map(str, stages))} stages. Give the axis a size that divides "
+        f"{main.node.trips}, or change the number of layers."
+    )
+
+
+def _meshes(devices: int, hardware: Hardware, axis: str) -> Iterator[Sizes]:
     """The stages come first, since the first axis gets the slowest links."""
     domain, names = domain_size(hardware), [name for name in "xyz" if name != axis]
-    for stages in divisors(devices):
+    for stages in divisors(devices)[1:]:
         rest = devices // stages
-        minors = [n for n in divisors(math.gcd(rest, domain)) if n < rest]
+        minors = [n for n in divisors(math.gcd(rest, domain)) if 1 < n < rest]
         if rest <= min(_WIDEST_AXIS, domain or rest) or not minors:
             minors = [1]
         for minor in minors:
             yield {axis: stages, **dict(zip(names, [n for n in (rest // minor, minor) if n > 1]))}
 
 
-def layouts_on(program: Program, layers: Layers, sizes: Sizes, axis: str) -> list[Layout]:
+def _layouts_on(program: Program, layers: Layers, sizes: Sizes, axis: str) -> list[Layout]:
     stages, depth, asked = sizes[axis], layers.main.node.trips, program.options.microbatches
-    counts = [n for n in divisors(layers.rows) if asked in (None, n)]
+    counts = [n for n in divisors(layers.rows)[1:] if asked in (None, n)]
     counts = [n for n in counts if n <= _MOST_A_STAGE * stages] or counts[:1]
     repeats = {-(-depth // (stages * each)) for each in range(1, depth + 1)}
     pipelines = (Pipeline(axis, stages, n, times) for n in counts for times in sorted(repeats))
@@ -124,4 +176,4 @@ class _Formula:
             return 1
         kept = main.carried_bytes * main.node.trips / self._devices / (1 - pipeline.bubble)
         needed = math.ceil(kept / (_ROOM_FOR_ROWS * self._memory))
-        return next((n for n in (1, *divisors(most)) if n >= needed), most)
+        return next((n for n in divisors(most) if n >= needed), most)

@@ -14,7 +14,8 @@ Equal layers share their variables, so the program's size does not grow with the
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,46 +27,65 @@ from shardplan.cost.total import CostBreakdown
 from shardplan.rewrite.recompute import Layer, Residuals
 from shardplan.rewrite.recompute.inlining import variables
 from shardplan.rewrite.recompute.layers import equal_layers, may_offload
-from shardplan.search.residual_prices import Price, residual_prices
 from shardplan.solver import highs
-
-_WORTH_ALL_MEMORY = 0.02
-"""The share of the step that filling the whole device must gain."""
-_WORTH_UNEQUAL_LAYERS = 0.01
-_MAX_BRANCH_NODES = 500
+from shardplan.tune import thresholds
+from shardplan.tune.residual_prices import Prices, residual_prices
 
 
-class Total(NamedTuple):
+class _Total(NamedTuple):
     """Predicted for a choice, on one device. Only differences in seconds mean something."""
 
     bytes: float
     seconds: float
 
 
-class ResidualChoice:
-    """Chooses by the prices in ``breakdown``, which is of some variant of ``layers``."""
+class Forecast:
+    """What a plan would gain if its layers used more memory for residuals than under ``start``.
+
+    Args:
+      priced: Gives a plan that has the layers' values, when their prices are first needed.
+      share: How much of what one device of that plan holds and runs falls to one of ours.
+      host: How many bytes may be offloaded.
+    """
 
     def __init__(
-        self, layers: Sequence[Layer], breakdown: CostBreakdown, *, recomputes: bool, host: float
+        self,
+        layers: Sequence[Layer],
+        start: tuple[Residuals, ...],
+        priced: Callable[[], CostBreakdown],
+        *,
+        share: float,
+        recomputes: bool,
+        host: float,
     ) -> None:
-        """``host`` is how many bytes may be offloaded."""
-        self._layers, self._recomputes, self._host = layers, recomputes, host
-        self._prices = residual_prices(layers, breakdown)
-        self._step = breakdown.cost.seconds
-        self._per_byte = _WORTH_ALL_MEMORY / breakdown.cost_model.hardware.memory
+        self._layers, self._start, self._recomputes, self._host = layers, start, recomputes, host
+        self._priced, self._share = priced, share
+        self._choices: dict[float, tuple[Residuals, ...]] = {}
+        self.is_scanned = all(layer.trips > 1 for layer in layers)
 
-    def scale(self, share: float) -> None:
-        """For devices that each hold and run only this share of what was priced."""
-        self._step *= share
-        for prices in self._prices:
-            prices.update(
-                {var: Price(*(share * x for x in price)) for var, price in prices.items()}
-            )
+    @cached_property
+    def _prices(self) -> Prices:
+        return residual_prices(self._layers, self._priced(), self._share)
 
-    def total(self, choices: Sequence[Residuals]) -> Total:
+    def choice(self, free_bytes: float) -> tuple[Residuals, ...]:
+        """The fastest residuals that take at most so many bytes more."""
+        if free_bytes not in self._choices:
+            room = self._total(self._start).bytes + free_bytes
+            found = self._solve(equal_layers(self._layers), room)
+            self._choices[free_bytes] = self._topped_up(found, room) if found else self._start
+        return self._choices[free_bytes]
+
+    def saving(self, free_bytes: float) -> float:
+        """The seconds that the choice for so many bytes saves."""
+        return self._total(self._start).seconds - self._total(self.choice(free_bytes)).seconds
+
+    def extra_bytes(self, choice: Sequence[Residuals]) -> float:
+        return self._total(choice).bytes - self._total(self._start).bytes
+
+    def _total(self, choices: Sequence[Residuals]) -> _Total:
         size = seconds = 0.0
         for choice in choices:
-            layer, prices = self._layers[choice.layers[0]], self._prices[choice.layers[0]]
+            layer, prices = self._layers[choice.layers[0]], self._prices.values[choice.layers[0]]
             plan, count = layer.restoration(choice), len(choice.layers)
             original = {twin: var for var, twin in layer.twin.items()}
             size += count * sum(prices[var].bytes for var in plan.saved)
@@ -74,24 +94,19 @@ class ResidualChoice:
             for eqn in plan.recomputed:
                 made = next(original[var] for var in eqn.outvars if var in original)
                 seconds += count * prices[made].recomputing
-        return Total(size, seconds)
-
-    def within(self, room: float) -> tuple[Residuals, ...] | None:
-        """The fastest choice that saves at most ``room`` bytes, if there is one."""
-        choices = self._solve(equal_layers(self._layers), room)
-        return None if choices is None else self._topped_up(choices, room)
+        return _Total(size, seconds)
 
     def _topped_up(self, choices: list[Residuals], room: float) -> tuple[Residuals, ...]:
         """Give the room that is left to the last few of the largest group of equal layers."""
         group = max(choices, key=lambda choice: len(choice.layers))
-        count, left = len(group.layers), room - self.total(choices).bytes
+        count, left = len(group.layers), room - self._total(choices).bytes
         richer = self._solve([group.layers], np.inf) if count > 1 else None
         if richer is None:
             return tuple(choices)
-        before, after = self.total([group]), self.total(richer)
+        before, after = self._total([group]), self._total(richer)
         few = int(min(count - 1, count * left / max(1, after.bytes - before.bytes)))
         gain = few / count * (before.seconds - after.seconds)
-        if few < 1 or gain <= _WORTH_UNEQUAL_LAYERS * self._step:
+        if few < 1 or gain <= thresholds.LEAST_GAIN * self._prices.step:
             return tuple(choices)
         return (
             *(choice for choice in choices if choice is not group),
@@ -114,25 +129,27 @@ class ResidualChoice:
         return [Residuals(group, names(group, "save"), names(group, "offload")) for group in groups]
 
     def _add(self, program: _Program, group: tuple[int, ...]) -> None:
-        layer, weight = self._layers[group[0]], len(group) / self._step
-        ways: dict[Var, list[int]] = {}
-        for var, price in self._prices[group[0]].items():
-            size, ways[var] = len(group) * price.bytes, []
+        layer, weight = self._layers[group[0]], len(group) / self._prices.step
+        columns: dict[Var, list[int]] = {}
+        for var, price in self._prices.values[group[0]].items():
+            size, columns[var] = len(group) * price.bytes, []
             if self._recomputes and var in layer.producer:
                 first = layer.producer[var].outvars[0]
-                ways[var].append(program.column(("recompute", first), weight * price.recomputing))
+                columns[var].append(
+                    program.column(("recompute", first), weight * price.recomputing)
+                )
                 if var in layer.selected:
                     continue
-            cost = weight * price.saving + size * self._per_byte
-            ways[var].append(program.column(("save", var), cost, on_device=size))
+            cost = weight * price.saving + size * thresholds.FULL_DEVICE_GAIN / self._prices.memory
+            columns[var].append(program.column(("save", var), cost, on_device=size))
             if self._host and may_offload(var):
                 cost = weight * price.offloading
-                ways[var].append(program.column(("offload", var), cost, on_host=size))
-        for var in filter(ways.__contains__, layer.wanted):
-            program.require(ways[var], None)
+                columns[var].append(program.column(("offload", var), cost, on_host=size))
+        for var in filter(columns.__contains__, layer.wanted):
+            program.require(columns[var], None)
         for var, eqn in layer.producer.items() if self._recomputes else ():
-            for operand in filter(ways.__contains__, variables(eqn.invars)):
-                program.require(ways[operand], ways[var][0])
+            for operand in filter(columns.__contains__, variables(eqn.invars)):
+                program.require(columns[operand], columns[var][0])
 
 
 class _Program:
@@ -173,7 +190,7 @@ class _Program:
                 LinearConstraint(needs.tocsr(), lb=self._least),
                 LinearConstraint([on_device / unit, on_host / unit], ub=[room / unit, host / unit]),
             ],
-            branch_nodes=_MAX_BRANCH_NODES,
+            branch_nodes=thresholds.MOST_BRANCH_NODES,
         )
         if solution is None:
             return None

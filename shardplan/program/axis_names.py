@@ -18,8 +18,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.hardware import meshes
-from shardplan.planning.options import Options
-from shardplan.planning.program import Program
+from shardplan.program import Program
+from shardplan.program.options import Options
 from shardplan.report.folding import grouped
 from shardplan.sharding.notation import Spec
 from shardplan.sharding.partition_spec import AnyMesh

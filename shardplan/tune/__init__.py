@@ -1,0 +1,86 @@
+"""Choose the mesh and the rewrites of a program. ``search/`` finds the shardings for each choice.
+
+A ``Config`` is one choice, and a ``Trial`` is a config with the result of its search. A *move* is a
+function that takes the ``Tuner`` and a trial, and yields configs near that trial. The tuner
+searches each config that a move yields, and the ``Objective`` says which trial is best.
+
+    config.py       ``Config`` and ``Trial``
+    variants.py     turns a config into the ``Rewrites`` of a program
+    objective.py    the only ordering of trials
+    tuner.py        the loop, the cache of searches, and a cheap estimate of the peak
+    moves/          a file for each thing that can vary
+    thresholds.py   every number that steers the above, with its reason
+
+To add a rewrite, give ``Config`` a field for it, read that field in ``Variants.rewrites``, and put
+a move in one of the lists below. This one would try two microbatches::
+
+    def halves(tuner: Tuner, trial: Trial) -> Iterator[Config]:
+        if tuner.options.microbatches is None and 2 in tuner.microbatch_counts(trial.config):
+            yield trial.config.with_(microbatches=2)
+
+A move may yield a config that has been tried, which costs nothing, or one that the program refuses,
+which becomes a trial that ranks last. After a ``yield`` it can call ``tuner.evaluate(config)`` to
+see how that config did.
+"""
+
+from __future__ import annotations
+
+from shardplan.errors import ShardplanError
+from shardplan.program.tracings import Tracings
+from shardplan.rewrite.pipeline import NoPipeline
+from shardplan.search.progress import progress
+from shardplan.tune import thresholds
+from shardplan.tune.config import Trial
+from shardplan.tune.moves.lanes import lanes
+from shardplan.tune.moves.meshes import first_config, meshes, third_axis
+from shardplan.tune.moves.offload import offload
+from shardplan.tune.moves.parts import chunks, microbatches
+from shardplan.tune.moves.pipelines import first_pipeline, pipelines
+from shardplan.tune.moves.recomputation import recomputation, residuals, smaller_layers
+from shardplan.tune.moves.sub_axes import sub_axes
+from shardplan.tune.tuner import Move, Tuner
+
+PLACEMENT_MOVES: list[Move] = [lanes, meshes, pipelines, third_axis]
+"""These lay the work out on the devices. Each is asked once, since each yields many configs."""
+MEMORY_MOVES: list[Move] = [recomputation, smaller_layers, chunks, microbatches, offload, lanes]
+"""These trade time for memory. They are asked in turn until none of them gains."""
+FINAL_MOVES: list[Move] = [residuals, sub_axes]
+"""These refine the winner. Each is asked once."""
+
+
+def tune(tracings: Tracings, budget: int | None = None) -> list[Trial]:
+    """The trials that have a plan, best first. The best may still be over the memory limit.
+
+    With a ``budget``, the predicted peak is held to that many bytes, with no further margin.
+    """
+    options = tracings.options
+    try:
+        with progress(options.name) as show:
+            return _ranked_trials(Tuner(tracings, budget, show))
+    except NoPipeline as error:
+        raise ShardplanError(
+            f"{options.name} cannot run as a pipeline along {options.pipeline!r}. {error} Or "
+            "pass pipeline=True, which falls back to a plan without one."
+        ) from None
+
+
+def _ranked_trials(tuner: Tuner) -> list[Trial]:
+    is_demanded = isinstance(tuner.options.pipeline, str)
+    start = tuner.evaluate(first_pipeline(tuner) if is_demanded else first_config(tuner))
+    tuner.climb(start, PLACEMENT_MOVES)
+    if isinstance(tuner.best.result, ShardplanError):
+        raise tuner.best.result
+    for trial in _contenders(tuner):
+        tuner.climb(trial, MEMORY_MOVES, thresholds.MOST_ROUNDS)
+    tuner.stop_forecasting()
+    tuner.climb(tuner.best, FINAL_MOVES)
+    return sorted((trial for trial in tuner.trials if trial.has_plan), key=tuner.key)
+
+
+def _contenders(tuner: Tuner) -> list[Trial]:
+    """The best trial, and those that lost to it but would be clearly faster with more memory."""
+    best = tuner.best
+    enough = best.unlimited_seconds * (1 - thresholds.CLEAR_GAIN)
+    others = [each for each in tuner.trials if each.has_plan and each.unlimited_seconds < enough]
+    others.sort(key=lambda each: each.unlimited_seconds)
+    return [best, *others[: thresholds.MOST_CONTENDERS]]

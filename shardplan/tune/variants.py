@@ -1,0 +1,141 @@
+"""From a ``Config`` to the ``Rewrites`` of one program. Nothing here knows a sharding."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+from shardplan import compat
+from shardplan.errors import ShardplanError
+from shardplan.program import Program
+from shardplan.rewrite import Rewrites
+from shardplan.rewrite.lanes import widest_lanes
+from shardplan.rewrite.offload import optimizer_state
+from shardplan.rewrite.parts import (
+    Candidate,
+    Split,
+    batch_candidates,
+    chunk_candidates,
+    why_coupled,
+)
+from shardplan.rewrite.recompute import Layer, Residuals
+from shardplan.rewrite.recompute.layers import equal_layers
+from shardplan.trace import calls
+from shardplan.tune import thresholds
+from shardplan.tune.config import Config
+from shardplan.units import divisors
+
+PLAIN = Rewrites(expands=True, unflattens=True)
+"""What every search does to a program."""
+
+
+class Variants:
+    """The ways to rewrite one program for so many devices, each with a budget in bytes."""
+
+    def __init__(self, program: Program, devices: int, budget: float) -> None:
+        self._program, self._options = program, program.options
+        self._devices, self._budget = devices, budget
+        self._state = sorted({*program.state, *program.kept})
+        self._known: dict[Config, Rewrites] = {}
+        eqns = list(calls.equations(program.traced.jaxpr))
+        self.has_backward_pass = any(map(compat.is_transposed, eqns))
+        self.has_checkpoints = any(
+            eqn.primitive.name == "remat2" and eqn.params["differentiated"] for eqn in eqns
+        )
+        self.ignores_checkpoints = self.has_checkpoints and "checkpoints" in self._options.ignore
+
+    def rewrites(self, config: Config) -> Rewrites:
+        """Raises ``ShardplanError`` if the program cannot be rewritten as ``config`` asks."""
+        config = replace(config, mesh=(), sub_axes=False)
+        if config not in self._known:
+            self._known[config] = self._resolved(config)
+        return self._known[config]
+
+    def _resolved(self, config: Config) -> Rewrites:
+        """Each step refers to the program that the steps before it give."""
+        if config.offloads_state:
+            on_device = self.rewrites(replace(config, offloads_state=False))
+            return replace(on_device, offloaded_state=self.optimizer_state)
+        if config.chunked_regions:
+            fewer = replace(config, chunked_regions=config.chunked_regions - 1)
+            return self._with_one_more_region(self.rewrites(fewer))
+        rewrites = replace(PLAIN, lanes=self.lanes if config.lanes else ())
+        if config.microbatches > 1:
+            rewrites = replace(rewrites, microbatches=self._microbatches(rewrites, config))
+        if config.recomputes:
+            rewrites = replace(rewrites, ignores_checkpoints=self.ignores_checkpoints)
+            residuals = config.residuals or self._fewest_residuals(rewrites, config)
+            rewrites = replace(rewrites, residuals=residuals)
+        return replace(rewrites, pipeline=config.pipeline)
+
+    @cached_property
+    def lanes(self) -> tuple[tuple[int, int], ...]:
+        return tuple(widest_lanes(self._program.traced.jaxpr, self._devices).items())
+
+    def batch(self, rewrites: Rewrites = PLAIN) -> Candidate | None:
+        """The dimension that microbatches cut, if there is one."""
+        jaxpr = self._program.rewriter.apply(replace(PLAIN, lanes=rewrites.lanes))
+        return next(iter(batch_candidates(jaxpr, [source for source, _ in self._state])), None)
+
+    def why_no_batch(self) -> str:
+        if (batch := self.batch()) is not None:
+            return f"The batch is {batch.label}, and its parts must divide {batch.size}."
+        return why_coupled(self._program.traced.jaxpr, [source for source, _ in self._state])
+
+    def _microbatches(self, rewrites: Rewrites, config: Config) -> Split:
+        batch = self.batch(rewrites)
+        if batch is None or batch.size % config.microbatches:
+            raise ShardplanError(
+                f"{self._options.name} cannot run in microbatches={config.microbatches} parts. "
+                f"{self.why_no_batch()} Change that, or leave out `microbatches`."
+            )
+        return batch.split(config.microbatches)
+
+    def layers(self, rewrites: Rewrites) -> list[Layer]:
+        """Those whose residuals the options let the search choose."""
+        options = self._options
+        may_change = options.recompute or self._program.may_offload or self.ignores_checkpoints
+        if not (self.has_backward_pass and may_change):
+            return []
+        return self._program.rewriter.recomputation(rewrites).layers
+
+    def _fewest_residuals(self, rewrites: Rewrites, config: Config) -> tuple[Residuals, ...]:
+        layers, choices = self.layers(rewrites), []
+        for group in equal_layers(layers):
+            layer = layers[group[0]]
+            saved = () if self._options.recompute else _kept(layer, tuple(layer.values))
+            if config.offloads_residuals:
+                choices.append(Residuals(group, offloaded=_kept(layer, saved)))
+            else:
+                choices.append(Residuals(group, saved=saved))
+        return tuple(choices)
+
+    def _with_one_more_region(self, rewrites: Rewrites) -> Rewrites:
+        """With the largest value in chunks that is worth it, if there is one."""
+        for region in chunk_candidates(self._program.rewriter.apply(rewrites)):
+            share = region.bytes / self._devices / self._budget
+            counts = [n for n in divisors(region.size) if 1 < n <= thresholds.MOST_CHUNKS]
+            is_cheap = region.extra_flops <= thresholds.MOST_CHUNKED_FLOPS
+            if share >= thresholds.LARGE_VALUE and is_cheap and counts:
+                parts = next((n for n in counts if share / n <= thresholds.SMALL_CHUNK), counts[-1])
+                return replace(rewrites, chunks=(*rewrites.chunks, region.split(parts)))
+        return rewrites
+
+    @cached_property
+    def optimizer_state(self) -> tuple[tuple[int, int], ...]:
+        """The state that could be on the host. Where the user has given a memory, it stays."""
+        program = self._program
+        shared = {side for side, fixed in program.fixed.items() if fixed.is_shared}
+        movable = [
+            (source, target)
+            for source, target in self._state
+            if source not in program.refs and (False, source) not in shared
+            if not (program.inputs[source].names_memory or program.outputs[target].names_memory)
+        ]
+        return tuple(optimizer_state(program.traced.jaxpr, movable))
+
+
+def _kept(layer: Layer, saved: tuple[str, ...]) -> tuple[str, ...]:
+    """The values that the backward pass reads from memory, if it may find ``saved`` there."""
+    kept = set(layer.restoration(Residuals((), saved)).saved)
+    return tuple(name for name, var in layer.values.items() if var in kept)
