@@ -66,7 +66,7 @@ def _remedies(solution: Solution, limit: int) -> Iterator[str]:
         yield "recompute=True would let the search save fewer activations."
     if options.microbatches is not None:
         yield "Without `microbatches`, the search would choose how to split the step."
-    elif variants.batch() is None and variants.has_backward_pass:
+    elif variants.batch() is None and (variants.has_backward_pass or variants.exported):
         yield f"The batch cannot be split. {variants.why_no_batch()}"
     if undonated := [index for index, _ in program.state if index not in program.donated]:
         yield f"Donating the state would free up to {size_of(undonated)}."

@@ -21,6 +21,7 @@ from shardplan.rewrite.parts import (
 from shardplan.rewrite.recompute import Layer, Residuals
 from shardplan.rewrite.recompute.layers import equal_layers
 from shardplan.trace import calls
+from shardplan.trace.source import line_of
 from shardplan.tune import thresholds
 from shardplan.tune.config import Config
 from shardplan.units import divisors
@@ -42,6 +43,7 @@ class Variants:
         self.has_checkpoints = any(
             eqn.primitive.name == "remat2" and eqn.params["differentiated"] for eqn in eqns
         )
+        self.exported = next((eqn for eqn in eqns if eqn.primitive.name == "call_exported"), None)
         self.ignores_checkpoints = self.has_checkpoints and "checkpoints" in self._options.ignore
 
     def rewrites(self, config: Config) -> Rewrites:
@@ -78,6 +80,11 @@ class Variants:
         return next(iter(batch_candidates(jaxpr, [source for source, _ in self._state])), None)
 
     def why_no_batch(self) -> str:
+        if self.batch() is None and self.exported is not None:
+            return (
+                f"The exported module at {line_of(self.exported) or 'an unknown line'} can be "
+                "sharded, but not split or recomputed. Plan the function that it was made from."
+            )
         if (batch := self.batch()) is not None:
             return f"The batch is {batch.label}, and its parts must divide {batch.size}."
         return why_coupled(self._program.traced.jaxpr, [source for source, _ in self._state])

@@ -85,7 +85,7 @@ def test_each_rewrite_alone_makes_the_step_fit(options, expected):
     plan = step.plan(*args)
     assert kinds(plan) == expected and plan.cost.peak_memory <= limit
     assert (plan.cost.host_memory > 0) == ("offload" in expected)
-    assert all(re.search(r"test_search.py:\d+", each.source) for each in plan.rewrites)
+    assert all(re.search(r"test_rewrites.py:\d+", each.source) for each in plan.rewrites)
     assert all(each.memory_saved > 0 for each in plan.rewrites)
     assert_close(step(*args), jax.jit(train)(*args))
     verification = step.verify(*args)
@@ -145,7 +145,7 @@ def test_coupled_rows_refuse_demanded_parts_and_otherwise_stay_whole():
         return layer(x - x.mean(0), w)
 
     coupled, line = partial(train, layer=normalised), normalised.__code__.co_firstlineno + 1
-    with pytest.raises(sp.ShardplanError, match=rf"test_search.py:{line}"):
+    with pytest.raises(sp.ShardplanError, match=rf"test_rewrites.py:{line}"):
         searched(coupled, microbatches=2).plan(*arguments())
     plan = searched(coupled, memory_limit=roomy().cost.peak_memory // 2).plan(*arguments())
     assert kinds(plan) == {"recompute"}
