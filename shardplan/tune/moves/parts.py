@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.tune import thresholds
@@ -28,13 +29,18 @@ def microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
 
 
 def _more_microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
-    objective, best, last, fewest = tuner.objective, trial, trial, 0.0
-    counts = [n for n in tuner.microbatch_counts(trial.config) if n > trial.config.microbatches]
-    for count in counts:
-        if count < fewest and count != counts[-1]:
+    objective, start = tuner.objective, trial.config.with_(recomputes=True)
+    counts = [n for n in tuner.microbatch_counts(start) if n > start.microbatches]
+    ceiling = objective.limit
+    if objective.fits(trial):  # then they must free some memory, which accumulators can undo
+        smaller = tuner.estimate(trial.config).peak - thresholds.LEAST_GAIN * objective.budget
+        ceiling = min(objective.budget, smaller)
+    best, last, fewest = trial, trial, 0.0
+    for config in _estimated(tuner, start, counts, ceiling):
+        is_too_few = config.microbatches < min(fewest, counts[-1])
+        if is_too_few or tuner.estimate(config).peak > ceiling:
             continue
-        config = trial.config.with_(microbatches=count, recomputes=True)
-        yield (config := in_enough_chunks(tuner, config, objective.budget))
+        yield config
         before, last = last, tuner.evaluate(config)
         if not last.has_plan:
             return
@@ -46,24 +52,44 @@ def _more_microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
         if objective.keeps_margin(last) and not (last is best and objective.wants_memory(last)):
             return
         if not objective.fits(last):
-            fewest = _fewest_to_fit(before, last, objective.limit)
+            fewest = _fewest_parts(_measured(before), _measured(last), objective.limit)
 
 
-def _fewest_to_fit(before: Trial, last: Trial, limit: float) -> float:
-    """A lower bound on the microbatches that would fit, from two trials that do not."""
-    few, many = before.config.microbatches, last.config.microbatches
-    peak, fixed = last.cost.peak_memory, last.plan.breakdown.memory.timeline[0]
-    if few > 1:  # one part needs no accumulators, so it says nothing of the others
-        # The peak is about `fixed + shrinking / parts`. Shards make that rough, so allow for twice.
-        shrinking = max(0, before.cost.peak_memory - peak) * few / (many - few)
-        if peak - 2 * shrinking > limit:
-            return math.inf if shrinking else 4 * many
-    return _parts_for(many, peak, fixed, limit)
+class _Point(NamedTuple):
+    parts: int
+    peak: float
+    arguments: float
+    """The bytes of the peak that no number of parts can shrink."""
 
 
-def _parts_for(parts: int, peak: float, fixed: float, ceiling: float) -> float:
-    """How many parts bring ``peak`` under ``ceiling``, if all but ``fixed`` bytes of it shrink."""
-    return parts * (peak - fixed) / (ceiling - fixed) if fixed < ceiling else math.inf
+def _measured(trial: Trial) -> _Point:
+    arguments = trial.plan.breakdown.memory.timeline[0]
+    return _Point(trial.config.microbatches, trial.cost.peak_memory, arguments)
+
+
+def _fewest_parts(before: _Point | None, last: _Point, ceiling: float) -> float:
+    """A lower bound on the parts that bring the peak under ``ceiling``, from two that do not.
+
+    The peak is about ``fixed + shrinking / parts``, and at least the arguments are fixed. Two
+    points show how much more is. Shards make that rough, so twice as much is taken to shrink.
+    """
+    fixed = last.arguments
+    if before is not None and before.parts > 1:  # one part needs no accumulators
+        shrinking = (before.peak - last.peak) * before.parts / (last.parts - before.parts)
+        fixed = max(fixed, last.peak - 2 * shrinking)
+    return last.parts * (last.peak - fixed) / (ceiling - fixed) if fixed < ceiling else math.inf
+
+
+def _estimated(tuner: Tuner, config: Config, counts: list[int], ceiling: float) -> Iterator[Config]:
+    """``config`` in each number of parts that might be under ``ceiling``, and in the most."""
+    before, fewest = None, 0.0
+    for count in counts:
+        if count >= min(fewest, counts[-1]):
+            found = in_enough_chunks(tuner, config.with_(microbatches=count), ceiling)
+            yield found
+            last = _Point(count, *tuner.estimate(found))
+            fewest = _fewest_parts(before, last, ceiling) if last.peak > ceiling else 0
+            before = last
 
 
 def chunks(tuner: Tuner, trial: Trial) -> Iterator[Config]:
@@ -125,16 +151,11 @@ def in_enough_parts(tuner: Tuner, config: Config, ceiling: float) -> Config:
 
     If there are none, it is the fewest under the limit, or else the config with the least estimate.
     """
-    counts, fewest, tried = tuner.microbatch_counts(config), 0.0, []
-    for count in counts:
-        if count < fewest and count != counts[-1]:
-            continue
-        whole = config.with_(microbatches=count, recomputes=True, chunked_regions=0)
-        tried.append(in_enough_chunks(tuner, whole, ceiling))
-        peak, arguments = tuner.estimate(tried[-1])
-        if peak <= ceiling:
-            return tried[-1]
-        fewest = _parts_for(count, peak, arguments, ceiling)
+    whole, tried = config.with_(recomputes=True, chunked_regions=0), []
+    for found in _estimated(tuner, whole, tuner.microbatch_counts(config), ceiling):
+        if tuner.estimate(found).peak <= ceiling:
+            return found
+        tried.append(found)
     if ceiling < tuner.objective.limit:
         return in_enough_parts(tuner, config, tuner.objective.limit)
     return min(tried, key=lambda each: tuner.estimate(each).peak)

@@ -49,7 +49,8 @@ def recomputation(tuner: Tuner, trial: Trial) -> Iterator[Config]:
     )
     may_gain = variants.ignores_checkpoints or (saves_traffic and not variants.has_checkpoints)
     if may_gain or tuner.objective.wants_memory(trial):
-        yield in_enough_parts(tuner, trial.config, tuner.objective.budget)
+        yield (config := in_enough_parts(tuner, trial.config, tuner.objective.budget))
+        yield from smaller_layers(tuner, tuner.evaluate(config))
 
 
 def smaller_layers(tuner: Tuner, trial: Trial) -> Iterator[Config]:
