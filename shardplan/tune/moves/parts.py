@@ -17,7 +17,7 @@ def microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
     config, objective, best = trial.config, tuner.objective, trial
     for count in reversed(tuner.microbatch_counts(config)) if config.microbatches > 1 else ():
         if count < config.microbatches and objective.fits(best):
-            fewer = in_enough_chunks(tuner, config.with_(microbatches=count), objective.budget)
+            fewer = _in_enough_chunks(tuner, config.with_(microbatches=count), objective.budget)
             if tuner.estimate(fewer).peak > objective.limit:
                 break
             yield fewer
@@ -29,30 +29,37 @@ def microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
 
 
 def _more_microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
-    objective, start = tuner.objective, trial.config.with_(recomputes=True)
+    objective, start = tuner.objective, trial.config.with_(recomputes=True, chunked_regions=0)
     counts = [n for n in tuner.microbatch_counts(start) if n > start.microbatches]
     ceiling = objective.limit
-    if objective.fits(trial):  # then they must free some memory, which accumulators can undo
-        smaller = tuner.estimate(trial.config).peak - thresholds.LEAST_GAIN * objective.budget
-        ceiling = min(objective.budget, smaller)
-    best, last, fewest = trial, trial, 0.0
+    if counts and objective.fits(trial):  # they must free memory, which accumulators can undo
+        whole = tuner.estimate(trial.config.with_(chunked_regions=0)).peak
+        ceiling = min(objective.budget, whole - thresholds.LEAST_GAIN * objective.budget)
+    last, fewest, most_regions = trial, 0.0, thresholds.MOST_CHUNKED_REGIONS
     for config in _estimated(tuner, start, counts, ceiling):
-        is_too_few = config.microbatches < min(fewest, counts[-1])
-        if is_too_few or tuner.estimate(config).peak > ceiling:
+        if config.microbatches < min(fewest, counts[-1]) or config.chunked_regions > most_regions:
+            continue
+        if tuner.estimate(config).peak > ceiling:
             continue
         yield config
         before, last = last, tuner.evaluate(config)
         if not last.has_plan:
             return
-        best = min(best, last, key=tuner.key)
-        # More parts only make room. With no limit on memory they would be no faster than these.
-        least = last.unlimited_seconds * (1 + objective.for_complexity(last))
-        if objective.fits(tuner.best) and least >= tuner.key(tuner.best)[1]:
-            return
-        if objective.keeps_margin(last) and not (last is best and objective.wants_memory(last)):
-            return
         if not objective.fits(last):
             fewest = _fewest_parts(_measured(before), _measured(last), objective.limit)
+        if _has_enough_parts(tuner, last):
+            # Chunks cost time, so still more parts are worth trying where they need fewer of them.
+            if (most_regions := config.chunked_regions - 1) < 0:
+                return
+
+
+def _has_enough_parts(tuner: Tuner, trial: Trial) -> bool:
+    """More parts only make room. With no limit on memory they would be no faster than these."""
+    objective, best = tuner.objective, tuner.best
+    least = trial.unlimited_seconds * (1 + objective.for_complexity(trial))
+    if objective.fits(best) and least >= tuner.key(best)[1]:
+        return True
+    return objective.keeps_margin(trial) and not (trial is best and objective.wants_memory(trial))
 
 
 class _Point(NamedTuple):
@@ -85,7 +92,7 @@ def _estimated(tuner: Tuner, config: Config, counts: list[int], ceiling: float) 
     before, fewest = None, 0.0
     for count in counts:
         if count >= min(fewest, counts[-1]):
-            found = in_enough_chunks(tuner, config.with_(microbatches=count), ceiling)
+            found = _in_enough_chunks(tuner, config.with_(microbatches=count), ceiling)
             yield found
             last = _Point(count, *tuner.estimate(found))
             fewest = _fewest_parts(before, last, ceiling) if last.peak > ceiling else 0
@@ -138,9 +145,9 @@ def _chunkings(tuner: Tuner, config: Config) -> Iterator[Config]:
         yield config.with_(chunked_regions=regions)
 
 
-def in_enough_chunks(tuner: Tuner, config: Config, ceiling: float) -> Config:
-    """With the fewest further chunks that bring its estimate under ``ceiling``, or with all."""
-    for chunked in _chunkings(tuner, config):
+def _in_enough_chunks(tuner: Tuner, config: Config, ceiling: float) -> Config:
+    """With the fewest chunks that bring its estimate under ``ceiling``, or with all."""
+    for chunked in _chunkings(tuner, config.with_(chunked_regions=0)):
         if tuner.estimate(chunked).peak <= ceiling:
             break
     return chunked
@@ -151,7 +158,7 @@ def in_enough_parts(tuner: Tuner, config: Config, ceiling: float) -> Config:
 
     If there are none, it is the fewest under the limit, or else the config with the least estimate.
     """
-    whole, tried = config.with_(recomputes=True, chunked_regions=0), []
+    whole, tried = config.with_(recomputes=True), []
     for found in _estimated(tuner, whole, tuner.microbatch_counts(config), ceiling):
         if tuner.estimate(found).peak <= ceiling:
             return found
