@@ -161,12 +161,15 @@ class ColumnGeneration(Generic[AnyModel]):
                 break
         ranked = sorted(self.columns, key=lambda column: column.rank)
         excess, seconds = ranked[0].rank
-        if len(ranked) > 1 and (excess > 0 or seconds > self.bound * (1 + _TOLERANCE)):
+        # To count as better, a labelling is faster, or halves the excess, or clearly lowers it.
+        unit, tolerated = self._time_unit(), max(excess / 2, excess - _TOLERANCE)
+        cutoff = seconds / unit + EXCESS_PENALTY * tolerated
+        if len(ranked) > 1 and cutoff * unit > self.bound * (1 + _TOLERANCE):
             self.tick()
-            scaled = self._coefficients / self._time_unit()
+            scaled = self._coefficients / unit
             times = [weighted_sum(zip(coefficients, self.model.times)) for coefficients in scaled]
             loads = [weighted_sum([(1 / self.budget, row)]) for row in self.rows]
-            if labels := recombine(times, loads, [column.labels for column in ranked]):
+            if labels := recombine(times, loads, [column.labels for column in ranked], cutoff):
                 ranked.append(self._add_column(labels))
         return min(ranked, key=lambda column: column.rank).labels
 

@@ -1,4 +1,4 @@
-"""Recombine the labels of known labellings under constraints, as an integer program for HiGHS.
+"""Recombine the labels of known labellings under constraints, as an integer program.
 
 Say each of two variables costs 5 and loads a row by 0.75 under label 0, or costs 8 and loads it by
 0.25 under label 1. Of the labellings (0, 0) and (1, 1), the first overloads the row and the second
@@ -18,32 +18,52 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint
 
-from shardplan.solver import highs
+from shardplan.solver.branching import TOLERANCE, IntegerProgram, branch_and_bound
 from shardplan.solver.mrf import Labels, unrestricted
 from shardplan.solver.table import CostTable
 
 EXCESS_PENALTY = 1000.0
 """The cost of exceeding the rows by 1. Rows are soft, so that there is always a solution."""
 _MAX_UNKNOWNS = 3000
-_MAX_BRANCH_NODES = 60
+"""A relaxation of this size takes under a tenth of a second."""
+_ROOT_ITERATIONS, _BRANCH_ITERATIONS = 6000, 2000
+"""Simplex iterations for the first relaxation, which needs about 1,000, and for all the others."""
 
 _Pair = tuple[int, int]
 
 
 def recombine(
-    objectives: list[CostTable], rows: list[CostTable], known: list[Labels]
+    objectives: list[CostTable], rows: list[CostTable], known: list[Labels], cutoff: float
 ) -> Labels | None:
     """Minimise the largest of ``objectives``, with each of ``rows`` at most 1.
 
-    ``known`` is best first. The result is None if HiGHS finds nothing within its limit of work.
+    ``known`` is best first. The result is None if nothing is found that costs under ``cutoff``.
+    It branches only over the labels that the linear relaxation or the best of ``known`` uses.
     """
-    tables = objectives + rows
-    pairs = list(dict.fromkeys(pair for costs in tables for pair in costs.pairwise))
-    kept = _kept_labels(np.diff(tables[0].starts), pairs, known)
-    unknowns = _Unknowns(kept, pairs)
+    pairs = list(dict.fromkeys(pair for costs in objectives + rows for pair in costs.pairwise))
+    kept = _kept_labels(np.diff(objectives[0].starts), pairs, known)
+    program, of_node = _program(objectives, rows, kept, pairs)
+    relaxed = program.relaxed(_ROOT_ITERATIONS)
+    if not relaxed.success or relaxed.fun >= cutoff:
+        return None
+    kept = [
+        np.union1d(subset[relaxed.x[x] > TOLERANCE], [label])
+        for subset, x, label in zip(kept, of_node, known[0])
+    ]
+    program, of_node = _program(objectives, rows, kept, pairs)
+    solution = branch_and_bound(program, _BRANCH_ITERATIONS, cutoff)
+    if solution is None:
+        return None
+    return unrestricted([solution[x].argmax() for x in of_node], kept)
 
+
+def _program(
+    objectives: list[CostTable], rows: list[CostTable], kept: list[np.ndarray], pairs: list[_Pair]
+) -> tuple[IntegerProgram, list[np.ndarray]]:
+    """Returns the program over the ``kept`` labels, and the positions of each variable's x."""
+    tables = objectives + rows
+    unknowns = _Unknowns(kept, pairs)
     inequalities = np.zeros((len(tables), unknowns.width + 2))  # the last two unknowns are t and e
     inequalities[: len(objectives), -2] = -1
     inequalities[len(objectives) :, -1] = -1
@@ -54,19 +74,9 @@ def recombine(
         for (u, v), table in costs.pairwise.items():
             line[unknowns.of_pair[u, v]] += table[kept[u]][:, kept[v]].ravel()
 
-    solution = highs.solve(
-        np.r_[np.zeros(unknowns.width), 1, EXCESS_PENALTY],
-        is_integer=np.arange(unknowns.width + 2) < len(unary),
-        bounds=Bounds(0, np.r_[np.ones(unknowns.width), np.inf, np.inf]),
-        constraints=[
-            unknowns.equalities(),
-            LinearConstraint(sparse.csr_array(inequalities), ub=upper),
-        ],
-        branch_nodes=_MAX_BRANCH_NODES,
-    )
-    if solution is None:
-        return None
-    return unrestricted([solution[x].argmax() for x in unknowns.of_node], kept)
+    objective = np.r_[np.zeros(unknowns.width), 1, EXCESS_PENALTY]
+    constraints = sparse.csr_array(inequalities), upper, *unknowns.equalities()
+    return IntegerProgram(objective, len(unary), *constraints), unknowns.of_node
 
 
 def _kept_labels(sizes: np.ndarray, pairs: list[_Pair], known: list[Labels]) -> list[np.ndarray]:
@@ -101,7 +111,7 @@ class _Unknowns:
         self.width += count
         return np.arange(self.width - count, self.width)
 
-    def equalities(self) -> LinearConstraint:
+    def equalities(self) -> tuple[sparse.sparray, np.ndarray]:
         """Each variable's x add up to 1, and each pair's y add up to the x at either end."""
         height = len(self.of_node)
         rows = [np.repeat(np.arange(height), [len(x) for x in self.of_node])]
@@ -118,4 +128,4 @@ class _Unknowns:
         matrix = sparse.csr_array(entries, shape=(height, self.width + 2))
         totals = np.zeros(height)
         totals[: len(self.of_node)] = 1
-        return LinearConstraint(matrix, totals, totals)
+        return matrix, totals

@@ -2,9 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.optimize import LinearConstraint, milp
 
-from shardplan.solver import messages
+from shardplan.solver import branching, messages
 from shardplan.solver.elimination import Reduced, eliminate, elimination_order, label_limits
 from shardplan.solver.mrf import PairwiseMRF
 
@@ -72,3 +73,39 @@ def test_a_start_is_never_made_worse(monkeypatch):
     monkeypatch.setattr(messages, "_RESTRICTED_CELLS", 2)
     assert mrf.cost(messages.minimise(mrf).labels) > mrf.cost(start)
     assert mrf.cost(messages.minimise(mrf, start).labels) <= mrf.cost(start)
+
+
+def knapsack(seed, items):
+    """The cheapest items that cover three demands, each of half of what all the items offer."""
+    rng = np.random.default_rng(seed)
+    offers = rng.random((3, items))
+    costs = offers.sum(0) + rng.random(items) / 4
+    return branching.IntegerProgram(costs, items, sparse.csr_array(-offers), -offers.sum(1) / 2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_branch_and_bound_equals_brute_force(seed):
+    program = knapsack(seed, 7)
+    points = np.array(list(itertools.product((0, 1), repeat=7)))
+    feasible = points[(points @ program.inequalities.T <= program.limits).all(1)]
+    best = (feasible @ program.costs).min()
+    found = branching.branch_and_bound(program, 10**6)
+    assert program.costs @ found == pytest.approx(best, rel=1e-3)
+    assert found.round().tolist() in feasible.tolist()
+    assert branching.branch_and_bound(program, 10**6, cutoff=best) is None
+
+
+def test_branch_and_bound_stops_after_its_iterations_with_a_feasible_solution(monkeypatch):
+    spent, linprog = [], branching.linprog
+
+    def counted(*args, **options):
+        result = linprog(*args, **options)
+        spent.append(result.nit)
+        return result
+
+    monkeypatch.setattr(branching, "linprog", counted)
+    program = knapsack(0, 60)
+    found = branching.branch_and_bound(program, 8000)
+    assert len(spent) <= 80
+    assert sum(spent) <= 8000
+    assert (program.inequalities @ found.round() <= program.limits).all()

@@ -49,8 +49,9 @@ def _more_microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
             fewest = _fewest_parts(_measured(before), _measured(last), objective.limit)
         if _has_enough_parts(tuner, last):
             # Chunks cost time, so still more parts are worth trying where they need fewer of them.
-            if (most_regions := config.chunked_regions - 1) < 0:
-                return
+            most_regions = config.chunked_regions - 1
+        if most_regions < 0:
+            return
 
 
 def _has_enough_parts(tuner: Tuner, trial: Trial) -> bool:
