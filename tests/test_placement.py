@@ -14,8 +14,8 @@ import shardplan as sp
 from shardplan import demo, placement
 from shardplan.explain.live import LiveRecord
 from shardplan.verify.compare import verify
-from tests.counting import counting
 from tests.helpers import assert_close, make_mesh, normal, shaped
+from tests.support.counting import counting
 
 MESH = {"x": 4, "y": 2}
 

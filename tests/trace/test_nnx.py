@@ -10,8 +10,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from tests.counting import counting
 from tests.helpers import assert_close, make_mesh, normal
+from tests.support.counting import counting
 
 MESH = {"data": 4, "model": 2}
 X = normal(8, 8)

@@ -13,8 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from tests.counting import counting
 from tests.helpers import assert_close, compiled_wire_bytes, make_mesh, normal, shaped
+from tests.support.counting import counting
 
 MESH = {"x": 4}
 W, X = normal(16, 16, scale=0.3), normal(8, 16, seed=1)

@@ -14,8 +14,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from tests.counting import counting
 from tests.helpers import assert_close, compiled_wire_bytes, make_mesh, normal, shaped
+from tests.support.counting import counting
 
 MESH = {"x": 4, "y": 2}
 X, W = normal(8, 16), normal(16, 8, seed=1)

@@ -11,7 +11,7 @@ import pytest
 
 def pod(*flags):
     command = [sys.executable, "-m", "benchmarks.pod", *flags]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
 def test_a_workload_is_timed_three_ways_and_summarised(tmp_path):

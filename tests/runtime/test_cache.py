@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 import shardplan as sp
 from shardplan.cost import problem
 from shardplan.runtime import cache, computation, dispatch
-from tests.counting import counting
 from tests.helpers import assert_close, make_mesh, normal, shaped
+from tests.support.counting import counting
 
 MESH = {"x": 4, "y": 2}
 X = normal(8, 8)

@@ -17,8 +17,8 @@ def test_two_processes_share_a_plan_and_refuse_to_differ():
         port = probe.getsockname()[1]
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.two_processes", str(port), str(index)],
-            cwd=Path(__file__).parents[1],
+            [sys.executable, "-m", "tests.support.two_processes", str(port), str(index)],
+            cwd=Path(__file__).parents[2],
             env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": str(index)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

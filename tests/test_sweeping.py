@@ -81,7 +81,7 @@ def test_a_point_that_is_refused_or_raises_keeps_its_reason():
     found = sp.sweep(build, data=[0, 4], batch=[7, 8])
     assert found.best.point == {"data": 4, "batch": 8}
     assert [row.plan for row in found.rows[1:]] == [None] * 3
-    assert found.rows[1].error.startswith("ZeroDivisionError at test_sweep.py:")
+    assert found.rows[1].error.startswith("ZeroDivisionError at test_sweeping.py:")
     assert "do not divide" in found.rows[3].error
     assert "do not divide" in str(found)
 

@@ -10,8 +10,8 @@ from flax.training.train_state import TrainState
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from tests.counting import counting
 from tests.helpers import assert_close, normal
+from tests.support.counting import counting
 
 MESH = {"data": 4, "model": 2}
 # A large epsilon, or Adam would blow up the rounding noise of gradients that are truly zero.

@@ -5,8 +5,8 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from tests.counting import counting
 from tests.helpers import assert_close, normal
+from tests.support.counting import counting
 
 MESH = {"data": 4, "model": 2}
 X = normal(8, 8)

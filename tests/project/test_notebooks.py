@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from jupyter_client import AsyncKernelManager
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import shardplan as sp
 from shardplan.rules import custom
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def read(page):

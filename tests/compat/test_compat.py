@@ -18,7 +18,7 @@ from shardplan import compat
 from shardplan.compat import private
 from tests.helpers import assert_close, normal
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 X = normal(8, 8)
 
 

@@ -219,7 +219,9 @@ def test_all_that_a_plan_recorded_is_restored_and_saved_again(reload):
     assert_close(step(*args), fn(*args))
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.json")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(released.__file__).parent.glob("*.json")), ids=lambda p: p.name
+)
 def test_a_plan_from_an_earlier_release_opens_and_runs(path):
     plan = sp.load(path)
     assert dict(plan.mesh.shape) == {"data": 2, "model": 4}
@@ -237,7 +239,7 @@ def test_a_plan_from_an_earlier_release_opens_and_runs(path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("version-*/*.json")), ids=lambda p: p.stem
+    "path", sorted(Path(released.__file__).parent.glob("version-*/*.json")), ids=lambda p: p.stem
 )
 def test_loops_branches_and_rolls_from_an_earlier_release_open_and_run(path):
     fn, args, _ = released_loops.PROGRAMS[path.stem.partition("-")[0]]
@@ -259,7 +261,7 @@ def test_loops_branches_and_rolls_from_an_earlier_release_open_and_run(path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("rewritten-*/*.json")), ids=lambda p: p.stem
+    "path", sorted(Path(released.__file__).parent.glob("rewritten-*/*.json")), ids=lambda p: p.stem
 )
 def test_rewrites_from_an_earlier_release_open_and_run(path):
     fn, args, _ = released_rewrites.PROGRAMS[path.stem]
@@ -274,7 +276,7 @@ def test_rewrites_from_an_earlier_release_open_and_run(path):
 
 def restored_from_format_2(name):
     fn, args, _ = released_migrations.PROGRAMS[name]
-    plan = sp.load(Path(__file__).parent / "migrated-2" / f"{name}.json")
+    plan = sp.load(Path(released.__file__).parent / "migrated-2" / f"{name}.json")
     step = sp.jit(fn, plan=plan)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
