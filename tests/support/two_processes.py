@@ -1,4 +1,4 @@
-"""One of two processes with two CPU devices each: ``python -m tests.support.two_processes PORT INDEX``."""
+"""One of two processes: ``python -m tests.support.two_processes PORT INDEX``."""
 
 import sys
 from unittest import mock
