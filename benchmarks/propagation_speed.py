@@ -24,10 +24,10 @@ from shardplan import compat
 from shardplan.cost.problem import collector_paused
 from shardplan.graph.build import build_graph
 from shardplan.graph.normalize import normalize
+from shardplan.jaxprs import calls
 from shardplan.propagate import propagate
 from shardplan.rules.table import Rules
 from shardplan.sharding.axes import Tiling, mesh_axes
-from shardplan.trace import calls
 from shardplan.trace.pins import to_pin
 from tests.support import shardy_oracle
 from tests.support.workloads import GIB, LLAMA_405B, meshes

@@ -21,13 +21,13 @@ from shardplan.cost.problem import collector_paused
 from shardplan.decorator import Planned
 from shardplan.errors import ShardplanError
 from shardplan.explain.live import LiveRecord
+from shardplan.jaxprs.source import is_users
 from shardplan.log import LOGGER
 from shardplan.plan import Plan
 from shardplan.record.atomic_write import write_text
 from shardplan.record.recorded import RecordedPlan
 from shardplan.report import points
 from shardplan.report.points import Outcome
-from shardplan.trace.source import is_users
 
 _GARBAGE = 1.25
 """Python's heap may grow by this factor before the collector is run."""

@@ -7,10 +7,11 @@ from dataclasses import replace
 from shardplan.algorithms.collectives import own_transfers
 from shardplan.algorithms.strategy import Strategy, algorithm
 from shardplan.compat import Jaxpr
+from shardplan.jaxprs.walk import counted_eqns
 from shardplan.rules import TRAITS
 from shardplan.rules.partitioned import ask, whole
 from shardplan.rules.signature import OpSignature
-from shardplan.rules.work import counted_eqns, signature_of
+from shardplan.rules.work import signature_of
 from shardplan.sharding.axes import flat
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, Transfer
 

@@ -18,13 +18,14 @@ from shardplan import compat
 from shardplan.audit.result import Audit
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
+from shardplan.jaxprs.walk import equations
 from shardplan.plan import Plan
 from shardplan.program import Program
 from shardplan.program.axis_names import constraints_of
 from shardplan.program.options import Options
 from shardplan.runtime.runner import Runner
 from shardplan.sharding.partition_spec import AnyMesh
-from shardplan.trace import calls, pins
+from shardplan.trace import pins
 from shardplan.trace.arguments import Arguments
 
 
@@ -55,7 +56,7 @@ def _own_mesh(options: Options, arguments: Arguments, runner: Runner) -> AnyMesh
         *map(pins.sharding_of, arguments.arrays),
     ]
     found = [compat.current_mesh(), *(s.mesh for s in shardings if isinstance(s, NamedSharding))]
-    equations = calls.equations(runner.program.traced.jaxpr)
-    found += [sharding.mesh for eqn in equations for sharding in constraints_of(eqn)]
+    eqns = equations(runner.program.traced.jaxpr)
+    found += [sharding.mesh for eqn in eqns for sharding in constraints_of(eqn)]
     own = next((mesh for mesh in found if mesh is not None and mesh.size == runner.mesh.size), None)
     return meshes.from_sizes(own.shape, own.axis_types) if isinstance(own, AbstractMesh) else own

@@ -16,12 +16,12 @@ from shardplan.explain.costs import axis_name, whole
 from shardplan.hardware.network import Network
 from shardplan.hlo.parser import Instruction, Module
 from shardplan.hlo.pricing import Price, Pricer
+from shardplan.jaxprs.source import is_users
 from shardplan.program import Program
 from shardplan.record.schema import Collective, Line
 from shardplan.report.folding import grouped, shared_scope
 from shardplan.sharding.axes import mesh_axes
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
-from shardplan.trace.source import is_users
 from shardplan.units import type_name
 
 _WRAPPERS = re.compile(r"\b(?:jvp|transpose|vmap)\(")

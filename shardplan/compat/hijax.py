@@ -14,7 +14,6 @@ from shardplan.compat.jaxprs import (
     Jaxpr,
     Primitive,
     _opened,
-    all_eqns,
     closed,
     evaluate,
     is_ref,
@@ -36,12 +35,12 @@ def high_type(x: Any) -> Any:
             aval = jax.typeof(x)
         except (TypeError, ValueError):  # JAX registers some classes, such as str, to refuse them
             return None
-    if not _is_high_type(aval):
+    if not is_high_type(aval):
         return None
     return core.cur_aval_qdd(x) if is_mutable(aval) else aval
 
 
-def _is_high_type(aval: Any) -> bool:
+def is_high_type(aval: Any) -> bool:
     """JAX 0.12.2 counts an unreduced array as high too, but the planner has rules for those."""
     held = aval.inner_aval if is_ref(aval) else aval
     return held.is_high and not isinstance(held, core.ShapedArray)
@@ -70,14 +69,6 @@ def assign(target: Any, source: Any) -> None:
     """Give a mutable value the contents of another."""
     aval = high_type(source)
     aval.aval.update_from_loval(aval.qdd, target, *aval.read_loval(source))
-
-
-def has_high_types(jaxpr: Jaxpr) -> bool:
-    if not is_high(jaxpr):
-        return False
-    used = (var for eqn in all_eqns(jaxpr) for var in (*eqn.invars, *eqn.outvars))
-    every = itertools.chain(jaxpr.constvars, jaxpr.invars, used)
-    return any(_is_high_type(var.aval) for var in every)
 
 
 def is_high(jaxpr: Jaxpr) -> bool:

@@ -41,20 +41,6 @@ def _opened(jaxpr: Jaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
-    """The jaxprs among the parameters of any equation."""
-    values = [v for p in eqn.params.values() for v in (p if isinstance(p, tuple) else (p,))]
-    return [value for value in values if is_jaxpr(value)]
-
-
-def all_eqns(jaxpr: Jaxpr) -> Iterator[Eqn]:
-    """The equations of ``jaxpr``, and of every jaxpr within it."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from all_eqns(inner)
-
-
 def closed(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, _Closed) else _Closed(jaxpr, ())
 
@@ -181,12 +167,6 @@ def tracing_for(avals: Iterable[Any]) -> Iterator[None]:
         config.auto_pcast(True),
     ):
         yield
-
-
-def avals_within(eqn: Eqn) -> Iterator[Any]:
-    """The types of all that ``eqn`` and its bodies read and write."""
-    inside = (inner for body in inner_jaxprs(eqn) for inner in all_eqns(body))
-    return (atom.aval for each in (eqn, *inside) for atom in (*each.invars, *each.outvars))
 
 
 def typed_as(x: Any, aval: Any) -> Any:

@@ -20,7 +20,7 @@ def scope_names(eqn: Eqn) -> list[str]:
 
 
 def is_transposed(eqn: Eqn) -> bool:
-    """Whether a backward pass made ``eqn``. Those in its bodies do not say so themselves."""
+    """Whether ``eqn`` was made under a transposition. Ask ``jaxprs.backward``, which checks it."""
     stack = eqn.source_info.name_stack.stack
     return any(e.name == "transpose" and not isinstance(e, source_info_util.Scope) for e in stack)
 

@@ -26,6 +26,7 @@ from shardplan.cost.fusion import Fusion, is_view
 from shardplan.cost.memory import Allocation, Memory, pack
 from shardplan.cost.threefry import ThreefryLoop, threefry_loop
 from shardplan.graph.ir import Graph, Op
+from shardplan.jaxprs.calls import KEPT_CALLS
 from shardplan.rules import TRAITS
 from shardplan.rules.signature import CONSTANT, INPUT, OUTPUT, Tensor, elements_in_a_byte
 from shardplan.rules.traits import FusionClass
@@ -33,7 +34,6 @@ from shardplan.schedule.hops import LOCAL
 from shardplan.schedule.ir import Body, Buffer, Schedule, Step
 from shardplan.sharding.axes import Shape, Tiling
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE
-from shardplan.trace.calls import KEPT_CALLS
 
 _MAX_FUSED_OPERANDS = 16
 """Without a bound on one kernel's operands, a long sum would keep all its terms alive."""

@@ -16,11 +16,13 @@ from shardplan.compat import Eqn, Jaxpr
 from shardplan.emit.derivatives import constrained
 from shardplan.emit.implied import implied_buffers
 from shardplan.emit.manual import Held, exchanger, is_on_cpu, reducer, unreducer
-from shardplan.emit.outline import Outliner, Placed
+from shardplan.emit.outline import Outliner
 from shardplan.emit.steps import StepFunctions
 from shardplan.emit.widening import with_wide_products
 from shardplan.graph.ir import Block, Call, Op
 from shardplan.graph.normalize import UNSENT
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.inline import outlined
 from shardplan.rules import TRAITS
 from shardplan.rules.signature import CONSTANT, CONSTRAINT, INPUT, LINK, OUTPUT
 from shardplan.schedule.hops import UNREDUCE
@@ -28,7 +30,6 @@ from shardplan.schedule.ir import Body, Buffer, Schedule, Step
 from shardplan.sharding.axes import Tiling, count, flat
 from shardplan.sharding.partition_spec import AnyMesh, FineMesh
 from shardplan.sharding.traffic import ALL_REDUCE, ALL_TO_ALL
-from shardplan.trace import calls
 
 _RENAMES = (CONSTRAINT, OUTPUT, "shard_alike")
 
@@ -97,7 +98,7 @@ class _Writer:
         self.shared, self.graph, self.body, self.block = shared, shared.graph, body, body.block
         self.is_main = body.block is shared.graph.main
         self.atoms: dict[Buffer, Any] = {}
-        self.placed: list[Placed] = []
+        self.placed: list[tuple[Eqn, tuple[Call, ...]]] = []
         self.consts: dict[int, tuple[Any, Any]] = {}
         self._paths: dict[Call | None, tuple[Call, ...]] = {body.block.call: ()}
         self._path: tuple[Call, ...] = ()
@@ -121,7 +122,7 @@ class _Writer:
             else:
                 self.control(step)
         outs = [self.atom(buffer) for buffer in self.body.outs]
-        eqns = self.shared.outliner.nest(self.placed, outs)
+        eqns = outlined(self.placed, outs, self.shared.outliner.call)
         if self.is_main:
             consts = list(self.consts.values())
             return compat.make_jaxpr(invars, outs, eqns, self.block.jaxpr, consts)
@@ -148,7 +149,7 @@ class _Writer:
         outvars = [compat.Var(aval) for aval in avals]
         if self._op is not None and self._op.eqn is not None:
             changes["source_info"] = self._op.eqn.source_info
-        self.placed.append((self._path, eqn.replace(invars, outvars, **changes)))
+        self.placed.append((eqn.replace(invars, outvars, **changes), self._path))
         return outvars
 
     def constrain(self, atom: Any, tiling: Tiling) -> Any:

@@ -10,10 +10,8 @@ import numpy as np
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal
 from shardplan.graph.ir import Call
-from shardplan.trace import calls
-
-Placed = tuple[tuple[Call, ...], Eqn]
-"""An equation, under the flattened calls that enclose it, outermost first."""
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.inline import free_atoms
 
 
 class Outliner:
@@ -22,38 +20,16 @@ class Outliner:
         """For each original body, the first one made of it. Most never get a second."""
         self._variants: dict[int, dict[Any, Jaxpr]] = {}
 
-    def nest(self, placed: Sequence[Placed], results: Sequence[Any], depth: int = 0) -> list[Eqn]:
-        """Fold each run of equations under one call into a ``jit``.
+    def call(self, path: Sequence[Call], eqns: list[Eqn], outs: list[Any]) -> Eqn:
+        """Make a ``jit`` of the equations that stood in the last call of ``path``.
 
         Its signature is whatever crosses its border now, so a reshard made on one side serves
         readers on the other.
         """
-        if all(len(path) == depth for path, _ in placed):
-            return [eqn for _, eqn in placed]
-        last_read = {id(a): i for i, (_, eqn) in enumerate(placed) for a in eqn.invars}
-        last_read.update((id(atom), len(placed)) for atom in results)
-        eqns, start = [], 0
-        while start < len(placed):
-            path, eqn = placed[start]
-            stop = start + 1
-            if len(path) > depth:
-                site = path[depth : depth + 1]
-                while stop < len(placed) and placed[stop][0][depth : depth + 1] == site:
-                    stop += 1
-                run = placed[start:stop]
-                outs = [v for _, e in run for v in e.outvars if last_read.get(id(v), 0) >= stop]
-                eqn = self._call(path[: depth + 1], self.nest(run, outs, depth + 1), outs)
-            eqns.append(eqn)
-            start = stop
-        return eqns
-
-    def _call(self, path: Sequence[Call], eqns: list[Eqn], outs: list[Any]) -> Eqn:
         # A literal that a caller passed in becomes an argument again, or no two sites would agree.
         passed = {id(a) for call in path for a in call.eqn.invars if type(a) is Literal}
-        made = {id(var) for eqn in eqns for var in eqn.outvars}
-        reads = {id(atom): atom for eqn in eqns for atom in eqn.invars if id(atom) not in made}
-        operands = [a for key, a in reads.items() if type(a) is not Literal or key in passed]
-        names = {key: compat.Var(reads[key].aval) for key in passed & reads.keys()}
+        operands = [a for a in free_atoms(eqns) if type(a) is not Literal or id(a) in passed]
+        names = {id(atom): compat.Var(atom.aval) for atom in operands if id(atom) in passed}
         if names:
             eqns = [eqn.replace([names.get(id(a), a) for a in eqn.invars]) for eqn in eqns]
         ins, original = [names.get(id(atom), atom) for atom in operands], path[-1].eqn

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
-from shardplan.trace import calls
+from shardplan.jaxprs.rebuild import map_eqns
 
 
 def with_wide_products(jaxpr: Jaxpr) -> Jaxpr:
-    return calls.map_eqns(jaxpr, _widened)
+    return map_eqns(jaxpr, _widened)
 
 
 def _widened(eqn: Eqn) -> Eqn:

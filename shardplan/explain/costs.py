@@ -16,6 +16,7 @@ from shardplan.graph.naming import (
     operation_name,
     written_as,
 )
+from shardplan.jaxprs.source import is_users
 from shardplan.planning.memory_kinds import kinds_at_peak, memory_by_kind
 from shardplan.planning.naming import (
     described,
@@ -34,7 +35,6 @@ from shardplan.schedule.ir import Step
 from shardplan.sharding.axes import Axis, count
 from shardplan.sharding.tensor import Sharding
 from shardplan.sharding.traffic import ALL_GATHER
-from shardplan.trace.source import is_users
 
 _TIMELINE_POINTS = 400
 _LONGEST_CODE = 160

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from shardplan import compat
 from shardplan.graph.ir import Op
 from shardplan.graph.naming import operation_name
+from shardplan.jaxprs.backward import is_backward
+from shardplan.jaxprs.walk import trips_of
 from shardplan.planning.memory_kinds import memory_by_kind, sites
 from shardplan.planning.naming import scope_of, source_of
 from shardplan.planning.solution import Solution
@@ -64,8 +65,8 @@ class _Reader:
         """Over all the trips of the backward scan that ``op`` runs in."""
         copies = trips = 1
         for eqn in (site.eqn for site in sites(op)):
-            trips *= eqn.params["length"] if eqn.primitive.name == "scan" else 1
-            copies = trips if compat.is_transposed(eqn) else copies
+            trips *= trips_of(eqn)
+            copies = trips if is_backward(eqn) else copies
         return copies * self._local_bytes(value)
 
     def recomputed(self) -> Iterator[Rewrite]:
@@ -114,7 +115,7 @@ class _Reader:
             return
         program, kinds = self.program, memory_by_kind(self.solution)
         state = [source for source, _ in (*program.state, *program.kept)]
-        whole = program.rewriter.apply(self.rewrites.as_written())
+        whole = program.passes.apply(self.rewrites.as_written())
         batch = _matching(batch_candidates(whole, state), split)
         rows = brief(program.inputs[index].path for index, _ in batch.inputs) or batch.label
         yield Rewrite(
@@ -153,7 +154,7 @@ class _Reader:
     def chunks(self) -> Iterator[Rewrite]:
         for done, split in enumerate(self.rewrites.chunks):
             before = replace(self.rewrites, chunks=self.rewrites.chunks[:done], offloaded_state=())
-            region = _matching(chunk_candidates(self.program.rewriter.apply(before)), split)
+            region = _matching(chunk_candidates(self.program.passes.apply(before)), split)
             yield Rewrite(
                 "chunk",
                 region.source,

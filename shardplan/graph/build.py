@@ -13,12 +13,12 @@ from shardplan.graph.interning import Interner
 from shardplan.graph.ir import Block, Call, Graph, Op
 from shardplan.graph.normalize import INLINED, as_slices, pin_p
 from shardplan.graph.trips import count_trips
+from shardplan.jaxprs import calls
 from shardplan.rules import TRAITS
 from shardplan.rules.linearity import SCALINGS
 from shardplan.rules.signature import CONSTANT, CONSTRAINT, EDGE, INPUT, OUTPUT, OpSignature
 from shardplan.sharding.axes import Axes
 from shardplan.sharding.tensor import Sharding
-from shardplan.trace import calls
 
 _MOST_COPIED = 64
 """A constant expression of more operations than this is computed once, not once per use."""

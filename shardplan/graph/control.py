@@ -20,10 +20,10 @@ from typing import Any, Protocol
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.graph.ir import Block, Call, Control, Graph, LinkOperand, Op
+from shardplan.jaxprs import calls
 from shardplan.rules.signature import CONSTRAINT, LINK
 from shardplan.sharding.axes import Axes, flat
 from shardplan.sharding.tensor import Dim, Sharding
-from shardplan.trace import calls
 
 
 class Builder(Protocol):

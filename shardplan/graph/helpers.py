@@ -11,10 +11,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from shardplan import compat
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.source import Frame, Function, Stack, Stacks
 from shardplan.rules import TRAITS
 from shardplan.rules.signature import CONSTRAINT
-from shardplan.trace import calls
-from shardplan.trace.source import Frame, Function, Stack, Stacks
 
 _CONSTRAINTS = frozenset([CONSTRAINT, "reshard"])
 _SUM_OF_GRADIENTS = "add_any"

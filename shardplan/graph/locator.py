@@ -7,7 +7,7 @@ from functools import cached_property
 from shardplan import compat
 from shardplan.graph.helpers import Helpers
 from shardplan.graph.ir import Call, Op
-from shardplan.trace.source import Stack, Stacks
+from shardplan.jaxprs.source import Stack, Stacks
 
 
 class Locator:

@@ -23,14 +23,15 @@ from shardplan.compat import Eqn, Jaxpr
 from shardplan.errors import ShardplanError
 from shardplan.graph.expansions import is_looked_through, lowerings, simplified
 from shardplan.graph.rolls import with_rolls
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.source import line_of
 from shardplan.log import LOGGER
 from shardplan.rules import TRAITS
 from shardplan.sharding.axes import flat, mesh_axes, unused
 from shardplan.sharding.notation import bind
 from shardplan.sharding.partition_spec import from_partition_spec
 from shardplan.sharding.tensor import Sharding
-from shardplan.trace import calls, explicit, views
-from shardplan.trace.source import line_of
+from shardplan.trace import explicit, views
 
 pin_p = compat.Primitive("shardplan_pin")
 """Marks a value with a ``Sharding``. It is read by the graph builder and never bound."""
@@ -65,7 +66,7 @@ def normalize(
     normalizer = _Normalizer(mesh, expansions, constraints, platform)
     if inline_all:
         kept = ("custom_jvp_call", "custom_vjp_call", "remat2")
-        normalizer.rewrites |= dict.fromkeys(kept, normalizer.inline)
+        normalizer.rewrites |= dict.fromkeys(kept, lambda e: normalizer.inline(e, *calls.bodies(e)))
     return normalizer.jaxpr(jaxpr)
 
 
@@ -148,11 +149,10 @@ class _Normalizer:
             self.expanded[key] = next((body for body in bodies if body is not None), None)
         if self.expanded[key] is None:
             return [eqn]
-        return self.inline(eqn.replace(primitive=INLINED, params={"jaxpr": self.expanded[key]}))
+        return self.inline(eqn, self.expanded[key])
 
     def nested(self, eqn: Eqn) -> list[Eqn]:
-        bodies = [self.jaxpr(body) for body in calls.bodies(eqn)]
-        return [eqn.replace(params=calls.with_bodies(eqn, bodies))]
+        return [calls.map_bodies(eqn, self.jaxpr)]
 
     def sharding(self, eqn: Eqn, pspec: PartitionSpec, atom: Any, view: Any = None) -> Sharding:
         """``view`` is the mesh that ``pspec`` speaks of, if that is a reshape of the plan's."""
@@ -257,10 +257,9 @@ class _Normalizer:
     def expand(self, eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:
         with compat.tracing_for(atom.aval for atom in (*eqn.invars, *eqn.outvars)):
             jaxpr = compat.traced_in_place_of(eqn, fn)
-        return self.inline(eqn.replace(primitive=INLINED, params={"jaxpr": jaxpr}))
+        return self.inline(eqn, jaxpr)
 
-    def inline(self, eqn: Eqn) -> list[Eqn]:
-        (body,) = calls.bodies(eqn)
+    def inline(self, eqn: Eqn, body: Jaxpr) -> list[Eqn]:
         return [eqn.replace(primitive=INLINED, params={"jaxpr": self.jaxpr(body)})]
 
     def loop(self, eqn: Eqn) -> list[Eqn]:

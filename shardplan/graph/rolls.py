@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from shardplan import compat
 from shardplan.compat import Eqn
+from shardplan.jaxprs.rebuild import liveness
 
 _PIECEMEAL = ("slice", "split", "pad")
 
@@ -71,12 +72,8 @@ def with_rolls(eqns: list[Eqn], results: Sequence[Any]) -> list[Eqn]:
     joined = [_as_roll(eqn, writers) or eqn for eqn in eqns] if writers else eqns
     if all(new is old for new, old in zip(joined, eqns)):
         return eqns
-    live, kept = set(map(id, results)), []
-    for eqn in reversed(joined):
-        if eqn.primitive.name not in _PIECEMEAL or not live.isdisjoint(map(id, eqn.outvars)):
-            live.update(map(id, eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
+    is_live = liveness(joined, results, lambda eqn: eqn.primitive.name not in _PIECEMEAL)
+    return list(itertools.compress(joined, is_live))
 
 
 def _as_roll(eqn: Eqn, writers: Writers) -> Eqn | None:

@@ -6,9 +6,9 @@ import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from shardplan import compat
 from shardplan.cost.memory import Allocation
 from shardplan.graph.ir import Call, Graph, Op
+from shardplan.jaxprs.backward import is_backward
 from shardplan.planning.solution import Solution
 from shardplan.record.schema import MemoryKinds
 from shardplan.rules import TRAITS
@@ -32,7 +32,7 @@ def kinds_at_peak(solution: Solution) -> Iterator[tuple[str, Allocation]]:
     if pipeline := solution.problem.rewrites.pipeline:  # it holds stacks of layers by stage
         stacks = [shape for shape in weights if shape and shape[0]]
         weights |= {(*pipeline.layers_of_stages(shape[0]).shape, *shape[1:]) for shape in stacks}
-    backward = [each.start for each in memory.allocations if is_backward(each.step.op)]
+    backward = [each.start for each in memory.allocations if in_backward_pass(each.step.op)]
     backward.sort()
     activations = _activations(graph)
     for each in memory.live_at_peak():
@@ -42,7 +42,7 @@ def kinds_at_peak(solution: Solution) -> Iterator[tuple[str, Allocation]]:
         is_gathered = each.step.hop is not None and not each.step.reduces
         if each.is_argument:
             yield "state" if each.buffer.value in state else "inputs", each
-        elif is_backward(each.step.op):
+        elif in_backward_pass(each.step.op):
             yield "gradients" if is_weight_shaped and not is_gathered else "temporaries", each
         elif is_weight_shaped and graph.root[each.buffer.value] not in activations:
             # It is an accumulator, or else a copy of a weight.
@@ -68,7 +68,7 @@ def _activations(graph: Graph) -> set[int]:
         return found
 
     contractions = (op for op in graph.ops if TRAITS[op.signature.name].contraction)
-    return following(contractions) - following(filter(is_backward, graph.ops))
+    return following(contractions) - following(filter(in_backward_pass, graph.ops))
 
 
 def sites(op: Op) -> Iterator[Call]:
@@ -79,6 +79,6 @@ def sites(op: Op) -> Iterator[Call]:
         call = call.parent
 
 
-def is_backward(op: Op) -> bool:
+def in_backward_pass(op: Op) -> bool:
     eqns = (op.eqn, *(site.eqn for site in sites(op)))
-    return any(eqn is not None and compat.is_transposed(eqn) for eqn in eqns)
+    return any(eqn is not None and is_backward(eqn) for eqn in eqns)

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.walk import equations
 from shardplan.record.schema import Record
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.lanes import only_adds_up, scans_of
 from shardplan.rules.registry import RULES, names
-from shardplan.trace import calls
 
 _LISTED_WITHOUT_RULE = calls.FLATTENED_CALLS | names("""
     custom_jvp_call custom_linear_solve remat2 scan while cond optimization_barrier reshard
@@ -40,13 +41,13 @@ def _is_counted(scan: Eqn) -> bool:
     def has_type(dtype: Any) -> bool:
         return jnp.issubdtype(dtype, jnp.number) and dtype.itemsize > 1 and dtype != jnp.float16
 
-    for eqn in calls.equations(scan.params["jaxpr"]):
+    for eqn in equations(scan.params["jaxpr"]):
         name = eqn.primitive.name
         if name not in _LISTED_WITHOUT_RULE and (name not in RULES or name in _NEVER_LISTED):
             return False
         if eqn.effects or any(compat.is_rbg_key(atom.aval) for atom in eqn.invars):
             return False
         branches = calls.bodies(eqn) if name in ("cond", "while") else ()
-        if any(e.primitive.name == "while" for body in branches for e in calls.equations(body)):
+        if any(e.primitive.name == "while" for body in branches for e in equations(body)):
             return False
     return only_adds_up(scan, has_type)

@@ -18,12 +18,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.hardware import meshes
+from shardplan.jaxprs.walk import equations
 from shardplan.program import Program
 from shardplan.program.options import Options
 from shardplan.report.folding import grouped
 from shardplan.sharding.notation import Spec
 from shardplan.sharding.partition_spec import AnyMesh
-from shardplan.trace import calls, flax_adapter, pins
+from shardplan.trace import flax_adapter, pins
 from shardplan.trace.arguments import Arguments
 from shardplan.trace.tracing import Traced, trace
 
@@ -88,7 +89,7 @@ class NamedAxes:
         result, _ = traced.results.fill(traced.jaxpr.out_avals)
         for spec in flax_adapter.metadata_specs(result):
             self.add(spec, binds="metadata" not in ignore)
-        for eqn in calls.equations(traced.jaxpr):
+        for eqn in equations(traced.jaxpr):
             for sharding in constraints_of(eqn):
                 # One on a second mesh of the code's own is a view of the first, and stays that.
                 is_view = _is_own(sharding.mesh) and self.own

@@ -17,24 +17,21 @@ from shardplan import compat
 from shardplan.cost.compilers import compiler_for
 from shardplan.cost.problem import Problem
 from shardplan.errors import ShardplanError
-from shardplan.graph.build import build_graph
 from shardplan.graph.locator import Locator
-from shardplan.graph.normalize import normalize
 from shardplan.hardware import meshes
+from shardplan.jaxprs.source import definition_of
 from shardplan.log import stage
 from shardplan.program.options import Options
 from shardplan.program.ports import BoundaryPin, FixedPin, Side, port_of
 from shardplan.program.target import target_of
 from shardplan.record.schema import Together
 from shardplan.rewrite import Rewrites
-from shardplan.rewrite.flattening import unflatten
-from shardplan.rewrite.rewriter import Rewriter
+from shardplan.rewrite.passes import PassManager
 from shardplan.sharding.axes import Tiling, mesh_axes, whole_prefix
 from shardplan.sharding.partition_spec import AnyMesh, to_partition_spec
 from shardplan.sharding.tensor import Sharding
 from shardplan.trace import flax_adapter, pins, tags, trees
 from shardplan.trace.arguments import Arguments
-from shardplan.trace.source import definition_of
 from shardplan.trace.state import match_state
 from shardplan.trace.tracing import Traced, trace
 
@@ -93,7 +90,7 @@ class Program:
             )
             notes.append(f"{len(self.traced.jaxpr.eqns):,} equations at its top level")
         self.locator = Locator(definition_of(options.fn), self.traced.jaxpr)
-        self.rewriter = Rewriter(self.traced.jaxpr)
+        self.passes = PassManager(self.traced.jaxpr)
         closed_over = [
             BoundaryPin(
                 "a closed-over ref", None, pins.tiling_of(ref, known.shape if known else {})
@@ -236,18 +233,8 @@ class Program:
         for (is_output, index), fixed in self.fixed.items():
             (outs if is_output else ins)[index] = fixed.pin
         with stage("graph", options.name) as notes:
-            jaxpr = normalize(
-                self.rewriter.apply(rewrites),
-                mesh,
-                expansions=rewrites.expands,
-                constraints="constraints" not in rewrites.ignored,
-                platform=self.platform,
-            )
-            axes = mesh_axes(mesh)
-            unreduced = [port.unreduced_among(axes) for port in self.outputs]
-            graph = build_graph(jaxpr, axes, ins, outs, unreduced)
-            if rewrites.unflattens:
-                unflatten(graph)
+            unreduced = [port.unreduced_among(mesh_axes(mesh)) for port in self.outputs]
+            graph = self.passes.graph(rewrites, mesh, self.platform, ins, outs, unreduced)
             notes.append(f"{len(graph.ops):,} operations")
         graph.donated = self.donated.union(self.refs)  # a ref is written in place
         # The search would otherwise save the cost of getting state back to where it started.

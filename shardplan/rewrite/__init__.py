@@ -13,7 +13,7 @@ from shardplan.rewrite.recompute import Residuals
 class Rewrites:
     """What is done to a traced program before it is planned. Saved plans hold these fields.
 
-    They are applied in the order of the fields, and each refers to the program that those before it
+    ``passes.py`` applies them in order, and each refers to the program that those before it
     give. The defaults change nothing, and are what a plan of format 1 was made with.
     """
 

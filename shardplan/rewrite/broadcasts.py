@@ -12,7 +12,8 @@ from collections.abc import Hashable
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
-from shardplan.trace import calls
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.rebuild import rebuilt
 
 
 class BroadcastSinker:
@@ -48,8 +49,6 @@ class BroadcastSinker:
             for position, broadcast in found.items():
                 invars[position] = Var(broadcast.invars[0].aval)
                 first.append(broadcast.replace([invars[position]], [body.invars[position]]))
-            consts = list(zip(body.constvars, compat.consts_of(body)))
-            eqns = [*first, *body.eqns]
-            self._bodies[key] = compat.make_jaxpr(invars, body.outvars, eqns, body, consts)
+            self._bodies[key] = rebuilt(body, invars, body.outvars, [*first, *body.eqns])
         operands = [found[i].invars[0] if i in found else x for i, x in enumerate(eqn.invars)]
         return eqn.replace(operands, params=calls.with_bodies(eqn, [self._bodies[key]]))

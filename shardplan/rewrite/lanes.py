@@ -13,7 +13,7 @@ Lane ``i`` has trips ``2i`` and ``2i + 1``, which is the share of device ``i`` i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,16 +23,17 @@ from jax import lax
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.graph.ir import Graph
+from shardplan.jaxprs.rebuild import map_eqns
+from shardplan.jaxprs.walk import avals_within, equations
 from shardplan.rewrite.safety import Change, allows
 from shardplan.rules.linearity import may_reorder
 from shardplan.rules.registry import TRAITS
 from shardplan.sharding.axes import Tiling, count, split
-from shardplan.trace import calls
 
 
 def scans_of(jaxpr: Jaxpr) -> list[Eqn]:
     """All its scans. Plans refer to them by their place in this list."""
-    return [eqn for eqn in calls.equations(jaxpr) if eqn.primitive.name == "scan"]
+    return [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "scan"]
 
 
 def independent_scans(jaxpr: Jaxpr) -> dict[int, Eqn]:
@@ -74,10 +75,9 @@ def widest_lanes(jaxpr: Jaxpr, devices: int) -> dict[int, int]:
     return {index: n for index, n in lanes.items() if n > 1}
 
 
-def in_lanes(jaxpr: Jaxpr, lanes: Mapping[int, int]) -> Jaxpr:
-    """``jaxpr`` with the scans at these places split into so many lanes each."""
-    if not lanes:
-        return jaxpr
+def in_lanes(jaxpr: Jaxpr, choices: Iterable[tuple[int, int]]) -> Jaxpr:
+    """Split scans into lanes. Each choice is the position of a scan and its number of lanes."""
+    lanes = dict(choices)
     chosen = {
         scan.outvars[0]: lanes[index]
         for index, scan in independent_scans(jaxpr).items()
@@ -88,7 +88,7 @@ def in_lanes(jaxpr: Jaxpr, lanes: Mapping[int, int]) -> Jaxpr:
         is_chosen = eqn.outvars and eqn.outvars[0] in chosen
         return _split(eqn, chosen[eqn.outvars[0]]) if is_chosen else eqn
 
-    return calls.map_eqns(jaxpr, rewrite)
+    return map_eqns(jaxpr, rewrite)
 
 
 def only_adds_up(scan: Eqn, has_type: Callable[[Any], bool]) -> bool:
@@ -134,7 +134,7 @@ def _split(scan: Eqn, lanes: int) -> Eqn:
         return [compat.typed_as(x, var.aval) for x, var in zip(totals + stacks, scan.outvars)]
 
     try:
-        with compat.tracing_for(compat.avals_within(scan)):
+        with compat.tracing_for(avals_within(scan)):
             (call,) = compat.traced_in_place_of(scan, jax.jit(scan_in_lanes)).eqns
     except (NotImplementedError, ValueError):  # vmap refuses it, as it does a cond of host arrays
         return scan

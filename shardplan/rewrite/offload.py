@@ -13,9 +13,10 @@ import jax
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
-from shardplan.rewrite.recompute.inlining import inlined, renamed, variables
+from shardplan.jaxprs.backward import holds_backward_pass, is_backward
+from shardplan.jaxprs.inline import inlined
+from shardplan.jaxprs.rebuild import rebuilt, renamed, variables
 from shardplan.rewrite.recompute.layers import may_offload
-from shardplan.trace import calls
 
 Pairs = Sequence[tuple[int, int]]
 """The position of an input, and that of the output which replaces it."""
@@ -26,9 +27,7 @@ def optimizer_state(jaxpr: Jaxpr, state: Pairs) -> list[tuple[int, int]]:
     flat = inlined(jaxpr, checkpoints=False)
     modelled: set[Var] = set()
     for eqn in reversed(flat.eqns):
-        bodies = calls.bodies(eqn) if eqn.primitive.name in calls.WITH_BODIES else ()
-        inside = (inner for body in bodies for inner in calls.equations(body))
-        if not modelled.isdisjoint(eqn.outvars) or any(map(compat.is_transposed, (eqn, *inside))):
+        if not modelled.isdisjoint(eqn.outvars) or is_backward(eqn) or holds_backward_pass(eqn):
             modelled.update(variables(eqn.invars))
     made = {var for eqn in flat.eqns for var in eqn.outvars}
     modelled.update(variables(flat.outvars) if modelled else ())  # state that is passed through
@@ -63,8 +62,7 @@ def with_state_on_host(jaxpr: Jaxpr, state: Pairs) -> Jaxpr:
             for target in returned.get(var, ()):
                 eqns.append(compat.transfer_eqn(eqn, var, jax.memory.Space.Host))
                 outvars[target] = eqns[-1].outvars[0]
-    consts = list(zip(flat.constvars, compat.consts_of(flat)))
-    return compat.make_jaxpr(invars, outvars, eqns, flat, consts)
+    return rebuilt(flat, invars, outvars, eqns)
 
 
 def _one_weight_at_a_time(jaxpr: Jaxpr, state: Collection[Var]) -> list[Eqn]:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.source import line_of
+from shardplan.jaxprs.walk import eqns_within, inner_jaxprs
 from shardplan.rules.registry import RULES, TRAITS, names
 from shardplan.rules.work import signature_of
-from shardplan.trace import calls
-from shardplan.trace.source import line_of
 
 
 class Change(enum.Flag):
@@ -72,7 +73,7 @@ def _first(eqns: Iterable[Eqn], change: Change, seen: set[tuple[int, Change]]) -
             # Under vmap every lane runs every branch, and as many trips as any other lane.
             inner_change |= Change.SPECULATE | Change.UNGUARD
         # A linear solve has more jaxprs than the one that runs: its derivative runs the others.
-        for body in compat.inner_jaxprs(eqn) if name in calls.WITH_BODIES else ():
+        for body in inner_jaxprs(eqn) if name in calls.WITH_BODIES else ():
             if (id(body), inner_change) not in seen:
                 seen.add((id(body), inner_change))
                 if hazard := _first(body.eqns, inner_change, seen):
@@ -118,8 +119,7 @@ def _holds_loop(eqn: Eqn) -> bool:
     """Whether it is a ``while`` loop, or a kernel that has one."""
     if eqn.primitive.name in calls.WITH_BODIES:
         return eqn.primitive.name == "while"
-    inside = (inner for body in compat.inner_jaxprs(eqn) for inner in compat.all_eqns(body))
-    return any(inner.primitive.name == "while" for inner in inside)
+    return any(inner.primitive.name == "while" for inner in eqns_within(eqn))
 
 
 def _is_jaxs_own(call: Eqn) -> bool:

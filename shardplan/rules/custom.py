@@ -10,10 +10,10 @@ from typing import Any
 
 from shardplan import compat
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.source import line_of
 from shardplan.rules.formulas import Formula, formula
 from shardplan.rules.rule import Factor, Kind, Mapping, OpClass, Rule
 from shardplan.rules.signature import OpSignature
-from shardplan.trace.source import line_of
 
 _EXAMPLE = "(i, k), (k, j) -> (i, j) reduction={k}"
 _BATCH = "..."

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal
+from shardplan.jaxprs.walk import all_eqns, inner_jaxprs
 from shardplan.rules.signature import OpSignature
 
 
@@ -34,7 +35,7 @@ class Walk(NamedTuple):
 def independent_walks(signature: OpSignature) -> list[Walk]:
     params = signature.params
     mapping, kernel = params["grid_mapping"], params["jaxpr"]
-    is_random = any(eqn.primitive.name.startswith("prng_") for eqn in compat.all_eqns(kernel))
+    is_random = any(eqn.primitive.name.startswith("prng_") for eqn in all_eqns(kernel))
     if is_random or signature.eqn.effects or not compat.has_only_ref_effects(kernel):
         return []
     if params.get("mesh") is not None:
@@ -121,7 +122,7 @@ def reads_position(params: dict[str, Any], axis: int) -> bool:
     if axis in mapping.vmapped_dims:
         return False
     number = compat.user_axes(mapping).index(axis)
-    for eqn in compat.all_eqns(params["jaxpr"]):
+    for eqn in all_eqns(params["jaxpr"]):
         name = eqn.primitive.name
         if name == "axis_index" or (
             name in ("program_id", "num_programs") and eqn.params["axis"] == number
@@ -147,7 +148,7 @@ def _is_written(jaxpr: Jaxpr, ref: Any) -> bool:
         name = eqn.primitive.name
         for index in (i for i, atom in enumerate(eqn.invars) if atom is ref):
             if name in ("cond", "scan", "jit"):  # a cond's first operand picks the branch
-                bodies = compat.inner_jaxprs(eqn)
+                bodies = inner_jaxprs(eqn)
                 if any(_is_written(b, b.invars[index - (name == "cond")]) for b in bodies):
                     return True
             elif name == "while":

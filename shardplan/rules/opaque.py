@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from shardplan.jaxprs.calls import WITH_BODIES
 from shardplan.rules.custom import written_rule
 from shardplan.rules.registry import describe, names, rule
 from shardplan.rules.rule import Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
 from shardplan.rules.traits import Traits, always
-from shardplan.trace.calls import WITH_BODIES
 
 describe("ffi_call", Traits(landmark=True, trusts_operands=True))
 describe("call_exported", Traits(holds_shapes=True))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from shardplan import compat
 from shardplan.compat import Eqn, Literal
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.rules.grids import Walk, walk_along
 from shardplan.rules.rule import Kind, Rule, RuleBuilder
 from shardplan.rules.signature import OpSignature
@@ -83,7 +84,7 @@ def share_run(signature: OpSignature) -> float:
         return 1.0
     tests = {
         eqn.primitive.name
-        for eqn in compat.all_eqns(signature.params["jaxpr"])
+        for eqn in all_eqns(signature.params["jaxpr"])
         if eqn.primitive.name in ("ge", "gt", "le", "lt", "div", "rem")
         and eqn.invars[0].aval.ndim == 2
         and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)
@@ -124,7 +125,7 @@ def _paged_rule(signature: OpSignature) -> Rule:
 def paged_options(signature: OpSignature) -> dict[str, Any] | None:
     """The static arguments of ``paged_attention``, if they make this very kernel again."""
     mapping, kernel = signature.params["grid_mapping"], signature.params["jaxpr"]
-    eqns = list(compat.all_eqns(kernel))
+    eqns = list(all_eqns(kernel))
     makers = {id(eqn.outvars[0]): eqn for eqn in eqns if eqn.outvars}
     caps = [makers[id(eqn.invars[0])].invars[1] for eqn in eqns if eqn.primitive.name == "tanh"]
     fills = [
@@ -154,7 +155,7 @@ def _text(kernel: Any) -> list[tuple[str, list[Any]]]:
             eqn.primitive.name,
             [str(a.val) if isinstance(a, Literal) else a.aval.shape for a in eqn.invars],
         )
-        for eqn in compat.all_eqns(kernel)
+        for eqn in all_eqns(kernel)
         if eqn.primitive.name != "reshard"  # JAX adds some under a mesh
     ]
 
@@ -173,7 +174,7 @@ def paged_call(operands: list[Any], options: dict[str, Any]) -> Eqn:
 
     with compat.ambient_mesh(None):
         traced = jax.make_jaxpr(attend)(*map(compat.plain_aval, operands))
-    return next(eqn for eqn in compat.all_eqns(traced) if eqn.primitive.name == "pallas_call")
+    return next(eqn for eqn in all_eqns(traced) if eqn.primitive.name == "pallas_call")
 
 
 # Megablox. Its operands are the number of tiles, the groups' offsets, two tables of tiles, the

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from shardplan import compat
 from shardplan.compat import Jaxpr
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.source import line_of
 from shardplan.log import LOGGER
 from shardplan.rules.registry import rule
 from shardplan.rules.rule import Factor, Kind, Rule, RuleBuilder
@@ -18,7 +19,6 @@ from shardplan.rules.work import hides_flops, jaxpr_flops
 from shardplan.sharding.axes import Axes, Tiling
 from shardplan.sharding.notation import bind
 from shardplan.sharding.partition_spec import from_partition_spec
-from shardplan.trace.source import line_of
 
 
 def _mesh(signature: OpSignature) -> AbstractMesh:

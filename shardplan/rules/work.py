@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
+from shardplan.jaxprs.walk import all_eqns, inner_jaxprs, trips_of
 from shardplan.rules.registry import RULES, TRAITS
 from shardplan.rules.rule import Rule
 from shardplan.rules.signature import OpSignature, Tensor
@@ -34,18 +32,6 @@ def signature_of(eqn: Eqn) -> OpSignature:
     return OpSignature(eqn.primitive.name, eqn.params, operands, results, (), eqn=eqn)
 
 
-def counted_eqns(jaxpr: Jaxpr, count: int = 1) -> Iterator[tuple[Eqn, int]]:
-    """Each equation within ``jaxpr``, with how often it runs. A ``while`` counts once."""
-    for eqn in jaxpr.eqns:
-        yield eqn, count
-        for inner in compat.inner_jaxprs(eqn):
-            yield from counted_eqns(inner, count * _trips(eqn))
-
-
-def _trips(eqn: Eqn) -> int:
-    return int(eqn.params["length"]) if eqn.primitive.name == "scan" else 1
-
-
 def jaxpr_flops(jaxpr: Jaxpr) -> float:
     """Of one run, through the most expensive branch of each ``cond``. A ``while`` counts once."""
     total = 0.0
@@ -53,14 +39,14 @@ def jaxpr_flops(jaxpr: Jaxpr) -> float:
         if (count := TRAITS[eqn.primitive.name].flops) is not None:
             signature = signature_of(eqn)
             total += count(signature, LocalShapes(tuple(t.shape for t in signature.tensors), 1))
-        elif inner := [jaxpr_flops(body) for body in compat.inner_jaxprs(eqn)]:
-            total += max(inner) if eqn.primitive.name == "cond" else sum(inner) * _trips(eqn)
+        elif inner := [jaxpr_flops(body) for body in inner_jaxprs(eqn)]:
+            total += max(inner) if eqn.primitive.name == "cond" else sum(inner) * trips_of(eqn)
     return total
 
 
 def hides_flops(jaxpr: Jaxpr) -> bool:
     """Whether :func:`jaxpr_flops` misses some: in a loop of unknown length, or in foreign code."""
-    for eqn in compat.all_eqns(jaxpr):
+    for eqn in all_eqns(jaxpr):
         name = eqn.primitive.name
         if name == "while" and jaxpr_flops(eqn.params["body_jaxpr"]):
             return True

@@ -15,11 +15,12 @@ from shardplan import compat
 from shardplan.cost.problem import collector_paused
 from shardplan.emit import emit
 from shardplan.emit.derivatives import jvp_of
+from shardplan.jaxprs.rebuild import map_eqns
 from shardplan.log import stage
 from shardplan.planning.propagating import differentiable, keeps_derivatives
 from shardplan.planning.solution import Solution
 from shardplan.sharding.partition_spec import AnyMesh, only_axes, to_partition_spec, with_axis_types
-from shardplan.trace import calls, explicit, tags
+from shardplan.trace import explicit, tags
 
 Run = Callable[..., list[Any]]
 """Applies a jaxpr to its operands."""
@@ -44,7 +45,7 @@ class Computation:
 
     def unplanned(self, *operands: Any) -> list[Any]:
         """The user's own operations, between the plan's shardings for arguments and results."""
-        jaxpr = calls.map_eqns(self._program.traced.jaxpr, _checkable)
+        jaxpr = map_eqns(self._program.traced.jaxpr, _checkable)
         auto = self._auto_mesh(_is_on_a_mesh(operands))
         return self._updating_refs(partial(self._compute, jaxpr, auto, compat.evaluate), operands)
 

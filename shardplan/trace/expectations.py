@@ -15,7 +15,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from shardplan import compat
 from shardplan.errors import ShardplanError
-from shardplan.trace.source import definition_of
+from shardplan.jaxprs.source import definition_of
 
 _TRIPS, _FILL = "shardplan_trips", "shardplan_fill"
 _MOST_TRIPS = 2**63 - 1

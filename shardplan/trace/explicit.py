@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
-from shardplan.trace import calls
+from shardplan.jaxprs.walk import distinct_bodies
 from shardplan.trace.remesh import Remesher
 
 REQUESTS = ("out_sharding", "sharding")
@@ -54,17 +54,11 @@ def to_auto_axes(jaxpr: Jaxpr) -> Jaxpr:
 
 def _has_explicit_axes(jaxpr: Jaxpr) -> bool:
     """Also in a function for Auto axes, if it has an ``explicit_axes`` region."""
-    pending, seen = [jaxpr], {id(jaxpr)}
-    while pending:
-        body = pending.pop()
+    for body in distinct_bodies(jaxpr):
         avals = {id(v.aval): v.aval for eqn in body.eqns for v in eqn.outvars}
         for aval in [*avals.values(), *(var.aval for var in body.invars)]:
             if isinstance(aval, compat.ShapedArray) and aval.sharding.mesh.explicit_axes:
                 return True
-        nested = (eqn for eqn in body.eqns if eqn.primitive.name in calls.WITH_BODIES)
-        new = {id(inner): inner for eqn in nested for inner in calls.bodies(eqn)}
-        pending += [inner for key, inner in new.items() if key not in seen]
-        seen.update(new)
     return False
 
 

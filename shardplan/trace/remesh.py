@@ -10,8 +10,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
+from shardplan.jaxprs.walk import equations
 from shardplan.sharding.partition_spec import AnyMesh
-from shardplan.trace import calls
 
 
 class Remesher:
@@ -73,7 +73,7 @@ def on_mesh_of_size(jaxpr: Jaxpr, mesh: AnyMesh | None) -> Jaxpr:
     def is_foreign(other: AnyMesh) -> bool:
         return not (other.empty or other.manual_axes) and other.size != target.size
 
-    given = (eqn.params.get("sharding") for eqn in calls.equations(jaxpr))
+    given = (eqn.params.get("sharding") for eqn in equations(jaxpr))
     if not any(isinstance(each, NamedSharding) and is_foreign(each.mesh) for each in given):
         return jaxpr
     return _KeepingPins(lambda other: target if is_foreign(other) else other).jaxpr(jaxpr)

@@ -23,6 +23,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.rebuild import rebuilt
 from shardplan.sharding.partition_spec import AnyMesh
 
 
@@ -94,5 +95,4 @@ def summing_terms(
             (total,) = jax.make_jaxpr(lambda x: lax.reduce_sum(x, (0,)))(aval).eqns
             invars[index] = compat.Var(aval)
             sums.append(total.replace([invars[index]], [var]))
-    consts = list(zip(jaxpr.constvars, jaxpr.consts))
-    return compat.make_jaxpr(invars, jaxpr.outvars, sums + list(jaxpr.eqns), jaxpr, consts)
+    return rebuilt(jaxpr, invars, jaxpr.outvars, sums + list(jaxpr.eqns))

@@ -16,8 +16,10 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs import source
+from shardplan.jaxprs.walk import all_eqns, avals_within
 from shardplan.sharding.partition_spec import AnyMesh, only_axes, with_axis_types
-from shardplan.trace import flax_adapter, source, tags, trees, views
+from shardplan.trace import flax_adapter, tags, trees, views
 from shardplan.trace.arguments import Arguments, declaration
 from shardplan.trace.explicit import to_auto_axes
 from shardplan.trace.remesh import on_mesh_of_size
@@ -124,7 +126,7 @@ def trace(
             raise
         jaxpr, results, ambient = _trace_again(error, arguments, mesh, specs)
     lowered = None
-    if compat.has_high_types(jaxpr):
+    if _has_high_types(jaxpr):
         _check_closure(jaxpr, arguments.function.name)
         with compat.ambient_mesh(ambient):
             jaxpr = lowered = compat.lowered_to_arrays(jaxpr)
@@ -139,8 +141,14 @@ def trace(
     return Traced(pure, refs, results, result_tags, ambient, lowered, keeps_rules)
 
 
+def _has_high_types(jaxpr: compat.Jaxpr) -> bool:
+    used = (aval for eqn in jaxpr.eqns for aval in avals_within(eqn))
+    given = (var.aval for var in (*jaxpr.constvars, *jaxpr.invars))
+    return compat.is_high(jaxpr) and any(map(compat.is_high_type, (*given, *used)))
+
+
 def _has_custom_rules(jaxpr: compat.Jaxpr) -> bool:
-    names = (eqn.primitive.name for eqn in compat.all_eqns(jaxpr))
+    names = (eqn.primitive.name for eqn in all_eqns(jaxpr))
     return compat.is_high(jaxpr) or any(name.startswith("custom_") for name in names)
 
 

@@ -16,12 +16,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.rebuild import map_eqns
+from shardplan.jaxprs.source import line_of
 from shardplan.sharding.axes import Axes, flat, in_view, merge, mesh_axes
 from shardplan.sharding.notation import bind
 from shardplan.sharding.partition_spec import AnyMesh, from_partition_spec
 from shardplan.sharding.tensor import Sharding
-from shardplan.trace import calls
-from shardplan.trace.source import line_of
 
 
 def on_devices_of(jaxpr: Jaxpr, mesh: AnyMesh | None) -> Jaxpr:
@@ -43,7 +43,7 @@ def on_devices_of(jaxpr: Jaxpr, mesh: AnyMesh | None) -> Jaxpr:
                 )
         return eqn.replace(params=eqn.params | {"mesh": view.abstract_mesh})
 
-    return calls.map_eqns(jaxpr, move)
+    return map_eqns(jaxpr, move)
 
 
 def other_view(shard_map: Eqn, mesh: Mapping[str, int]) -> AnyMesh | None:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from shardplan.compat import Var
 from shardplan.cost.total import CostBreakdown
 from shardplan.graph.ir import Op
+from shardplan.jaxprs.rebuild import variables
 from shardplan.rewrite.recompute import Layer
-from shardplan.rewrite.recompute.inlining import variables
 from shardplan.rules import TRAITS
 from shardplan.rules.signature import EDGE, LINK
 from shardplan.sharding.axes import Shape

@@ -23,8 +23,8 @@ from scipy import sparse
 
 from shardplan.compat import Var
 from shardplan.cost.total import CostBreakdown
+from shardplan.jaxprs.rebuild import variables
 from shardplan.rewrite.recompute import Layer, Residuals
-from shardplan.rewrite.recompute.inlining import variables
 from shardplan.rewrite.recompute.layers import equal_layers, may_offload
 from shardplan.solver.branching import IntegerProgram, branch_and_bound
 from shardplan.tune import thresholds

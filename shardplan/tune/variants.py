@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
-from shardplan import compat
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.backward import is_backward
+from shardplan.jaxprs.source import line_of
+from shardplan.jaxprs.walk import equations
 from shardplan.program import Program
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.lanes import widest_lanes
@@ -20,8 +22,6 @@ from shardplan.rewrite.parts import (
 )
 from shardplan.rewrite.recompute import Layer, Residuals
 from shardplan.rewrite.recompute.layers import equal_layers
-from shardplan.trace import calls
-from shardplan.trace.source import line_of
 from shardplan.tune import thresholds
 from shardplan.tune.config import Config
 from shardplan.units import divisors
@@ -38,8 +38,8 @@ class Variants:
         self._devices, self._budget = devices, budget
         self._state = sorted({*program.state, *program.kept})
         self._known: dict[Config, Rewrites] = {}
-        eqns = list(calls.equations(program.traced.jaxpr))
-        self.has_backward_pass = any(map(compat.is_transposed, eqns))
+        eqns = list(equations(program.traced.jaxpr))
+        self.has_backward_pass = any(map(is_backward, eqns))
         self.has_checkpoints = any(
             eqn.primitive.name == "remat2" and eqn.params["differentiated"] for eqn in eqns
         )
@@ -76,7 +76,7 @@ class Variants:
 
     def batch(self, rewrites: Rewrites = PLAIN) -> Candidate | None:
         """The dimension that microbatches cut, if there is one."""
-        jaxpr = self._program.rewriter.apply(replace(PLAIN, lanes=rewrites.lanes))
+        jaxpr = self._program.passes.apply(replace(PLAIN, lanes=rewrites.lanes))
         return next(iter(batch_candidates(jaxpr, [source for source, _ in self._state])), None)
 
     def why_no_batch(self) -> str:
@@ -104,7 +104,7 @@ class Variants:
         may_change = options.recompute or self._program.may_offload or self.ignores_checkpoints
         if not (self.has_backward_pass and may_change):
             return []
-        return self._program.rewriter.recomputation(rewrites).layers
+        return self._program.passes.layers(rewrites)
 
     def _fewest_residuals(self, rewrites: Rewrites, config: Config) -> tuple[Residuals, ...]:
         layers, choices = self.layers(rewrites), []
@@ -119,7 +119,7 @@ class Variants:
 
     def _with_one_more_region(self, rewrites: Rewrites) -> Rewrites:
         """With the largest value in chunks that is worth it, if there is one."""
-        for region in chunk_candidates(self._program.rewriter.apply(rewrites)):
+        for region in chunk_candidates(self._program.passes.apply(rewrites)):
             share = region.bytes / self._devices / self._budget
             counts = [n for n in divisors(region.size) if 1 < n <= thresholds.MOST_CHUNKS]
             is_cheap = region.extra_flops <= thresholds.MOST_CHUNKED_FLOPS

@@ -14,10 +14,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from shardplan import compat
 from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
+from shardplan.jaxprs.rebuild import map_eqns
 from shardplan.runtime import processes
 from shardplan.runtime.runner import Runner
 from shardplan.sharding.partition_spec import with_axis_types
-from shardplan.trace import calls
 from shardplan.trace.arguments import Arguments
 
 
@@ -67,7 +67,7 @@ def differences(
 def _unsharded(jaxpr: compat.Jaxpr, arrays: list[Any], mesh: Mesh) -> list[Any]:
     """Run the function replicated. It stays on the mesh, which any ``shard_map`` in it needs."""
     auto = with_axis_types(mesh, AxisType.Auto)
-    whole, plain = NamedSharding(auto, PartitionSpec()), _without_constraints(jaxpr)
+    whole, plain = NamedSharding(auto, PartitionSpec()), map_eqns(jaxpr, _unconstrained)
 
     def run(*arrays: Any) -> list[Any]:
         with compat.ambient_mesh(auto):
@@ -77,19 +77,12 @@ def _unsharded(jaxpr: compat.Jaxpr, arrays: list[Any], mesh: Mesh) -> list[Any]:
     return jax.jit(run, out_shardings=whole)(*processes.put(arrays, [whole] * len(arrays)))
 
 
-def _without_constraints(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
-    def strip(eqn: compat.Eqn) -> compat.Eqn:
-        name = eqn.primitive.name
-        if name in ("sharding_constraint", "reshard"):
-            return eqn.replace(primitive=lax.copy_p, params={})
-        if name not in calls.WITH_BODIES:
-            return eqn
-        bodies = [_without_constraints(body) for body in calls.bodies(eqn)]
-        if name == "jit":
-            return compat.call_eqn(eqn, bodies[0], eqn.invars, eqn.outvars)
-        return eqn.replace(params=calls.with_bodies(eqn, bodies))
-
-    return compat.with_eqns(jaxpr, [strip(eqn) for eqn in jaxpr.eqns])
+def _unconstrained(eqn: compat.Eqn) -> compat.Eqn:
+    if eqn.primitive.name in ("sharding_constraint", "reshard"):
+        return eqn.replace(primitive=lax.copy_p, params={})
+    if eqn.primitive.name == "jit":
+        return compat.call_eqn(eqn, eqn.params["jaxpr"], eqn.invars, eqn.outvars)
+    return eqn
 
 
 def _on_host(x: jax.Array, mesh: Mesh) -> np.ndarray:

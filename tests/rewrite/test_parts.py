@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import shardplan as sp
-from shardplan import compat
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.rewrite.parts import (
     Split,
     batch_candidates,
@@ -62,7 +62,7 @@ def test_each_part_draws_its_own_rows_of_the_same_bits(partitionable, dtype):
 
     with jax.threefry_partitionable(partitionable):
         jaxpr = Traced(noisy, W, X, jax.random.key(3)).check_batch(8)
-    assert all(eqn.primitive.name != "random_bits" for eqn in compat.all_eqns(jaxpr))
+    assert all(eqn.primitive.name != "random_bits" for eqn in all_eqns(jaxpr))
 
 
 def test_bits_that_depend_on_the_shape_are_drawn_whole():

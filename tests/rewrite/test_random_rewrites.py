@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
 from shardplan import compat, tune
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.tune.variants import Variants
 from tests.helpers import assert_close, normal, on_one_device
 from tests.support import training_steps
@@ -46,7 +47,7 @@ def test_random_rewrites_of_random_steps(seed, rewritten, tmp_path):
     plan = step.plan(*args)
     assert plan.rewrites
     assert_close(step(*args), expected)
-    for eqn in compat.all_eqns(step.trace(*args).jaxpr):
+    for eqn in all_eqns(step.trace(*args).jaxpr):
         if eqn.primitive.name == "scan":
             carried = eqn.outvars[: compat.scan_counts(eqn.params)[1]]
             assert all(compat.is_on_device(var.aval) for var in carried)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
 from shardplan import compat
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.lanes import independent_scans
 from shardplan.rewrite.parts import Split, in_parts
@@ -92,7 +93,7 @@ def test_a_primitive_with_no_rule_is_never_mapped():
 def test_lanes_stay_under_an_outer_gradient_where_that_is_safe():
     step = sp.jit(lambda x: lax.map(lambda row: jax.nn.relu(jnp.sort(row)), x), **ROWS)
     traced = jax.make_jaxpr(jax.grad(lambda x: step(x).sum()))(X)
-    lengths = {e.params["length"] for e in compat.all_eqns(traced) if e.primitive.name == "scan"}
+    lengths = {e.params["length"] for e in all_eqns(traced) if e.primitive.name == "scan"}
     assert lengths == {2}
 
 

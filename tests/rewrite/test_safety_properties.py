@@ -15,8 +15,8 @@ import shardplan as sp
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.lanes import widest_lanes
 from shardplan.rewrite.parts import Split, chunk_candidates
+from shardplan.rewrite.passes import PassManager
 from shardplan.rewrite.pipeline import Pipeline
-from shardplan.rewrite.rewriter import Rewriter
 from shardplan.rules import TRAITS
 from tests.helpers import normal
 from tests.rules.cases import CASES
@@ -111,7 +111,7 @@ def rewritten(functions, choose):
     jaxpr = traced_with(functions).jaxpr
     try:
         chosen = choose(jaxpr)
-        return None if chosen == Rewrites() else Rewriter(jaxpr).apply(chosen)
+        return None if chosen == Rewrites() else PassManager(jaxpr).apply(chosen)
     except sp.ShardplanError:
         return None
 

@@ -13,7 +13,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan import compat
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.rules import custom, rule_for
 from shardplan.rules.work import is_unpriced, signature_of
 from tests.emit.checks import checked
@@ -128,7 +128,7 @@ def test_work_that_cannot_be_counted_is_unpriced():
         out[...] = jax.lax.while_loop(lambda v: v.sum() < 9, lambda v: v @ v.T @ v, x[...])
 
     def unpriced(fn):
-        eqns = compat.all_eqns(jax.make_jaxpr(fn)(X))
+        eqns = all_eqns(jax.make_jaxpr(fn)(X))
         signature = signature_of(next(e for e in eqns if e.primitive.name.endswith("_call")))
         return is_unpriced(signature, rule_for(signature))
 

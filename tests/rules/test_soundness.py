@@ -10,12 +10,12 @@ import pytest
 
 from shardplan import compat
 from shardplan.graph.build import build_graph
+from shardplan.jaxprs import calls
 from shardplan.rules import rule_for
 from shardplan.rules.random import generator, rejection_sample
 from shardplan.rules.registry import RULES, names
 from shardplan.rules.rule import Kind
 from shardplan.rules.structure import collective, identity, whole
-from shardplan.trace import calls
 from tests.rules.cases import CASES
 from tests.rules.test_coverage import installed_primitives
 

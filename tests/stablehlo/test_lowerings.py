@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import shardplan as sp
 from shardplan import compat
 from shardplan.graph.normalize import normalize
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.rules import custom
 from shardplan.rules.registry import names as listed
 from tests.emit.checks import checked
@@ -32,7 +33,7 @@ def exported(fn, *args, **options):
 
 
 def names(jaxpr):
-    return {eqn.primitive.name for eqn in compat.all_eqns(jaxpr)}
+    return {eqn.primitive.name for eqn in all_eqns(jaxpr)}
 
 
 @pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])

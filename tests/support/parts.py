@@ -12,6 +12,7 @@ from jax.extend.core import check_jaxpr
 
 from shardplan import compat
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.rewrite.parts import Candidate, Split, batch_candidates, in_parts
 
 
@@ -55,13 +56,13 @@ class Traced:
 
 def loops(jaxpr: compat.Jaxpr, length: int) -> list[compat.Eqn]:
     """The scans of this length, at any depth."""
-    scans = (eqn for eqn in compat.all_eqns(jaxpr) if eqn.primitive.name == "scan")
+    scans = (eqn for eqn in all_eqns(jaxpr) if eqn.primitive.name == "scan")
     return [eqn for eqn in scans if eqn.params["length"] == length]
 
 
 def shapes(jaxpr: compat.Jaxpr) -> set[tuple[int, ...]]:
     """Of all the floats that any equation makes."""
-    avals = (var.aval for eqn in compat.all_eqns(jaxpr) for var in eqn.outvars)
+    avals = (var.aval for eqn in all_eqns(jaxpr) for var in eqn.outvars)
     return {aval.shape for aval in avals if jnp.issubdtype(aval.dtype, jnp.floating)}
 
 

@@ -17,8 +17,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
 from shardplan import compat
+from shardplan.jaxprs import calls
 from shardplan.sharding.notation import Spec
-from shardplan.trace import calls
 
 Place = tuple[Any, ...]
 """A variable, after the first result of each call or loop that encloses it."""

@@ -190,9 +190,9 @@ def random_rewrites(program: Program, seed: int) -> Rewrites:
     if rng.random() < 0.7 and variants.batch() is not None and program.options.microbatches != 1:
         parts = rng.choice([n for n in (2, 4) if variants.batch().size % n == 0])
         rewrites = replace(rewrites, microbatches=variants.batch().split(parts))
-    layers = program.rewriter.recomputation(rewrites).layers
+    layers = program.passes.layers(rewrites)
     rewrites = replace(rewrites, residuals=random_residuals(layers, rng))
-    regions = [r for r in chunk_candidates(program.rewriter.apply(rewrites)) if r.size % 2 == 0]
+    regions = [r for r in chunk_candidates(program.passes.apply(rewrites)) if r.size % 2 == 0]
     if regions and rng.random() < 0.7:
         rewrites = replace(rewrites, chunks=(rng.choice(regions).split(2),))
     state = tuple(pair for pair in variants.optimizer_state if rng.random() < 0.5)

@@ -16,7 +16,7 @@ name that the function does not trace with open is *held*, and keeps its rules.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,13 +24,15 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import PartitionSpec
 
 from shardplan import compat
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.source import line_of
+from shardplan.jaxprs.walk import all_eqns
 from shardplan.log import LOGGER
 from shardplan.planning.solution import Solution
 from shardplan.program import Program
 from shardplan.report.logical_rules import MeshAxes, Rule, axes_of
-from shardplan.trace import calls, flax_adapter
+from shardplan.trace import flax_adapter
 from shardplan.trace.arguments import Arguments
-from shardplan.trace.source import line_of
 
 Names = tuple[str | None, ...]
 _traces = itertools.count()
@@ -157,14 +159,8 @@ class Prober:
 
 def _constraints(jaxpr: compat.Jaxpr) -> list[compat.Eqn]:
     """A body comes once for each call, since traces may differ in which bodies they share."""
-    return [eqn for eqn in _equations(jaxpr) if eqn.primitive.name == "sharding_constraint"]
-
-
-def _equations(jaxpr: compat.Jaxpr) -> Iterator[compat.Eqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for body in calls.bodies(eqn) if eqn.primitive.name in calls.WITH_BODIES else ():
-            yield from _equations(body)
+    eqns = all_eqns(jaxpr, calls.bodies)
+    return [eqn for eqn in eqns if eqn.primitive.name == "sharding_constraint"]
 
 
 def _spec(eqn: compat.Eqn) -> Sequence[MeshAxes]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from shardplan import compat
 from shardplan.compat import Jaxpr
+from shardplan.jaxprs.backward import is_backward
 from shardplan.rewrite.parts.cuts import Cut, Partial
 from shardplan.rewrite.parts.flat import Flat, Node, nbytes
 from shardplan.rewrite.parts.phases import MOST_FLOPS, Phases, Seeds, phases_for
@@ -171,7 +172,7 @@ def _data(flat: Flat, state: Collection[int]) -> list[int]:
 def _in_scope(analysis: Analysis, scope: int, inputs: Sequence[int]) -> list[_Trial]:
     flat = analysis.scopes[scope].flat
     returned = {(a.aval.shape, a.aval.dtype) for a in flat.outvars if hasattr(a.aval, "dtype")}
-    has_gradients = any(compat.is_transposed(e) for n in flat.nodes for e in (n.eqn, *n.calls))
+    has_gradients = any(is_backward(e) for n in flat.nodes for e in (n.eqn, *n.calls))
     trials: list[_Trial] = []
     tried: Counter[object] = Counter()
     for index in inputs:

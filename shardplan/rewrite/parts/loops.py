@@ -20,12 +20,12 @@ from jax import lax
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
+from shardplan.jaxprs.inline import Placed, outlined
 from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State
-from shardplan.rewrite.parts.flat import Flat, Node, Placed, assemble, in_calls
+from shardplan.rewrite.parts.flat import Flat, Node, call_like, map_flat
 from shardplan.rewrite.parts.phases import Loop, Phases
 from shardplan.rewrite.parts.terms import term_type
 from shardplan.rewrite.parts.writing import Parts, Writer, unfolded
-from shardplan.trace import calls
 
 _COMBINE = {
     "add": lax.add,
@@ -38,32 +38,15 @@ _COMBINE = {
 
 def rewritten(jaxpr: Jaxpr, flat: Flat, plans: Mapping[Flat, Phases], parts: Parts) -> Jaxpr:
     """``jaxpr``, whose flat form is ``flat``, with loops in the bodies that have ``plans``."""
-    done: dict[Flat, Jaxpr] = {}
 
-    def visit(like: Jaxpr, flat: Flat) -> Jaxpr:
-        if flat not in done:
-            phases = plans.get(flat)
-            kept = sorted(phases.outside) if phases else range(len(flat.nodes))
-            eqns = {index: with_new_bodies(flat.nodes[index]) for index in kept}
-            groups = {i: [Placed(eqn, flat.nodes[i].calls)] for i, eqn in eqns.items()}
-            if phases:
-                groups |= {loop.first: _loop(flat, loop, parts) for loop in phases.loops}
-            is_same = not phases and all(eqn is flat.nodes[i].eqn for i, eqn in eqns.items())
-            done[flat] = (
-                like
-                if is_same
-                else assemble(flat.invars, flat.outvars, _in_order(flat, groups), like)
-            )
-        return done[flat]
+    def with_loops(flat: Flat, eqns: list[Eqn]) -> list[Placed] | None:
+        if (phases := plans.get(flat)) is None:
+            return None
+        groups = {i: [Placed(eqns[i], flat.nodes[i].calls)] for i in sorted(phases.outside)}
+        groups |= {loop.first: _loop(flat, loop, parts) for loop in phases.loops}
+        return _in_order(flat, groups)
 
-    def with_new_bodies(node: Node) -> Eqn:
-        old = calls.bodies(node.eqn) if node.bodies else []
-        new = list(map(visit, old, node.bodies))
-        if all(a is b for a, b in zip(old, new)):
-            return node.eqn
-        return node.eqn.replace(params=calls.with_bodies(node.eqn, new))
-
-    return visit(jaxpr, flat)
+    return map_flat(jaxpr, flat, with_loops)
 
 
 def _in_order(flat: Flat, groups: Mapping[int, list[Placed]]) -> list[Placed]:
@@ -122,7 +105,7 @@ def _loop(flat: Flat, loop: Loop, parts: Parts) -> list[Placed]:
     ys = [inner.env[var, state] for var, state in stacked.items()]
 
     template = _scan_carrying(len(carried))
-    eqns = in_calls(inner.placed, new + ys, depth)
+    eqns = outlined(inner.placed, new + ys, call_like, depth)
     body = compat.make_jaxpr(fixed + old + rows, new + ys, eqns, template.params["jaxpr"])
     if any(node.bodies for node in nodes):  # a scan may give residuals that this phase never reads
         body = compat.without_dead_code(body)

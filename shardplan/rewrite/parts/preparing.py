@@ -9,7 +9,7 @@ as far as its gather says. Its rows become a batch::
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,9 +27,8 @@ _INDEXED = frozenset(["gather", *SCATTERS.split()])
 class Preparer:
     """Takes the equations of one jaxpr in order."""
 
-    def __init__(self, sinker: BroadcastSinker, constants: Iterable[tuple[Var, Any]]) -> None:
-        self.constants = dict(constants)
-        self._sinker = sinker
+    def __init__(self, sinker: BroadcastSinker, constants: Mapping[Var, Any]) -> None:
+        self._sinker, self._constants = sinker, constants
         self._producer: dict[int, Eqn] = {}
 
     def prepared(self, eqn: Eqn) -> list[Eqn]:
@@ -89,7 +88,7 @@ class Preparer:
         aval, eqn = atom.aval, self._producer.get(id(atom))
         if not jnp.issubdtype(aval.dtype, jnp.integer) or aval.dtype.itemsize < 4:
             return None
-        array = atom.val if type(atom) is Literal else self.constants.get(atom)
+        array = atom.val if type(atom) is Literal else self._constants.get(atom)
         if array is not None and not isinstance(array, compat.Tracer):
             is_count = np.array_equal(np.ravel(array), np.arange(aval.size))
             return aval.shape.index(aval.size) if is_count and aval.size in aval.shape else None

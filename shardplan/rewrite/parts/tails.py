@@ -16,15 +16,18 @@ from collections.abc import Sequence
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
+from shardplan.jaxprs.backward import is_backward
+from shardplan.jaxprs.inline import inlined
+from shardplan.jaxprs.rebuild import renamed, variables
+from shardplan.jaxprs.walk import inner_jaxprs
 from shardplan.rewrite.parts.terms import runs_on_terms
-from shardplan.rewrite.recompute.inlining import inlined, renamed, variables
 from shardplan.rewrite.safety import Change, allows
 from shardplan.rules import TRAITS
 
 
 def with_tail_apart(scan: Eqn) -> list[Eqn]:
     """One scan, or two that together give the same results."""
-    if not compat.is_transposed(scan) or scan.params["jaxpr"].constvars:
+    if not is_backward(scan) or scan.params["jaxpr"].constvars:
         return [scan]
     body = inlined(scan.params["jaxpr"], checkpoints=True)
     consts, carried = compat.scan_counts(scan.params)
@@ -67,7 +70,7 @@ def _tail(body: Jaxpr, consts: int, carried: int) -> list[Eqn]:
         if varying.isdisjoint(reads):
             continue
         varying.update(eqn.outvars)
-        if not urgent.isdisjoint(eqn.outvars) and not compat.inner_jaxprs(eqn):
+        if not urgent.isdisjoint(eqn.outvars) and not inner_jaxprs(eqn):
             continue
         terms = [k for k, atom in enumerate(eqn.invars) if sums.intersection(variables([atom]))]
         can_wait = urgent.isdisjoint(eqn.outvars)
@@ -93,4 +96,4 @@ def _urgent(eqns: Sequence[Eqn], carries: Sequence[Var]) -> set[Var]:
 
 def _sums_up(eqn: Eqn) -> bool:
     name = eqn.primitive.name
-    return TRAITS[name].contraction or name == "reduce_sum" or bool(compat.inner_jaxprs(eqn))
+    return TRAITS[name].contraction or name == "reduce_sum" or bool(inner_jaxprs(eqn))

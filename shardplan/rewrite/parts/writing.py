@@ -14,13 +14,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal, Var
+from shardplan.jaxprs import calls
+from shardplan.jaxprs.inline import Inliner, Placed
 from shardplan.rewrite.parts import kernels, positions
 from shardplan.rewrite.parts.cuts import MARKS, SUM, Cut, State, Way
-from shardplan.rewrite.parts.flat import Flat, Node, Placed, assemble
+from shardplan.rewrite.parts.flat import Flat, Node, assemble
 from shardplan.rewrite.parts.flows import CUSTOM_CALLS, Flow, Needs
 from shardplan.rewrite.parts.preparing import is_zero
 from shardplan.rewrite.parts.terms import is_narrow, term_type
-from shardplan.trace import calls
 
 
 class Parts:
@@ -89,14 +90,11 @@ class Writer:
         """Append the equations of ``fn``, whose one result is like ``aval``, on the line ``at``."""
         jaxpr = self.parts.traced(at.eqn.replace(list(operands), [Var(aval)]), fn, static)
         assert not jaxpr.constvars
-        env = dict(zip(map(id, jaxpr.invars), operands))
-        for eqn in jaxpr.eqns:
-            results = [Var(var.aval) for var in eqn.outvars]
-            reads = [env.get(id(atom), atom) for atom in eqn.invars]
-            env.update(zip(map(id, eqn.outvars), results))
-            new = eqn.replace(reads, results, source_info=at.eqn.source_info)
-            self.placed.append(Placed(new, at.calls))
-        return env.get(id(jaxpr.outvars[0]), jaxpr.outvars[0])
+        inliner = Inliner(opens=lambda eqn: False)
+        (result,) = inliner.add(jaxpr, operands)
+        for eqn, _ in inliner.placed:
+            self.placed.append(Placed(eqn.replace(source_info=at.eqn.source_info), at.calls))
+        return result
 
     def read(self, atom: Any, state: State, at: Node) -> Any:
         """``atom`` in this state. If it is not at hand so, it is made from the whole."""

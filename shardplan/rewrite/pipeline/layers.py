@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from shardplan import compat
 from shardplan.compat import Jaxpr, Var
 from shardplan.errors import ShardplanError
+from shardplan.jaxprs.backward import holds_backward_pass, is_backward
 from shardplan.rewrite.parts.cuts import Cut, Partial, State, Way
 from shardplan.rewrite.parts.flat import Flat, Node, elements, nbytes
 from shardplan.rewrite.parts.flows import Coupled, Follower, Narrower
 from shardplan.rewrite.parts.splits import analysis_of
 from shardplan.rewrite.safety import Change, hazard_in
-from shardplan.trace import calls
 
 _MOST_LEFT_OUT = 0.25
 """The share of the layers' FLOPs that may be in scans which cannot be pipelined."""
@@ -181,11 +181,8 @@ def _may_be_layers(node: Node) -> bool:
     if node.name != "scan" or not _reads_weights(node, (None,) * len(node.eqn.invars)):
         return False
     consts, carried = compat.scan_counts(node.eqn.params)
-    is_accumulation = not compat.is_transposed(node.eqn) and any(
-        map(compat.is_transposed, calls.equations(node.eqn.params["jaxpr"]))
-    )
     carries = node.eqn.invars[consts : consts + carried]
-    return not is_accumulation and any(elements(atom) > 1 for atom in carries)
+    return not holds_backward_pass(node.eqn) and any(elements(atom) > 1 for atom in carries)
 
 
 def _reads_weights(scan: Node, states: tuple[State, ...]) -> bool:
@@ -224,7 +221,7 @@ def _why(coupled: Coupled, source: str) -> str:
         f"The rows of the batch are coupled at {line}, where {first.name} {coupled.how}. Let the "
         "layers treat each row by itself, and combine the rows after the scan."
     )
-    if compat.is_transposed(coupled.nodes[-1].eqn):  # a weight's gradient is a sum over the rows
+    if is_backward(coupled.nodes[-1].eqn):  # a weight's gradient is a sum over the rows
         why += " If they compute weights from other weights, do that before the scan."
     return why
 

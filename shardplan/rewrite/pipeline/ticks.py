@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from shardplan import compat
+from shardplan.jaxprs.walk import equations
 from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State
 from shardplan.rewrite.parts.loops import finished, in_stack, start_of
 from shardplan.rewrite.parts.terms import term_type
@@ -22,7 +23,6 @@ from shardplan.rewrite.parts.writing import Parts
 from shardplan.rewrite.pipeline.layers import LayerScan
 from shardplan.rewrite.pipeline.stacks import each_puts, each_takes
 from shardplan.rewrite.pipeline.timetable import Pipeline
-from shardplan.trace import calls
 
 Arrays = list[jax.Array]
 _REDUCTIONS: dict[str, Any] = {"max": jnp.max, "or": jnp.any, "min": jnp.min, "and": jnp.all}
@@ -63,7 +63,7 @@ class Ticks:
         self._const_states, self._stack_states = flow.ins[:consts], flow.ins[consts + carried :]
         self._carry_states, self._result_states = flow.outs[:carried], flow.outs[carried:]
         self._avals = [var.aval for var in eqn.outvars]
-        maps = (each for each in calls.equations(self._body) if each.primitive.name == "shard_map")
+        maps = (each for each in equations(self._body) if each.primitive.name == "shard_map")
         is_manual = any(pipeline.axis in compat.manual_axes(each.params) for each in maps)
         self._manual_axis = pipeline.axis if is_manual else None
         """The user's ``shard_map`` would otherwise run every stage on every device."""

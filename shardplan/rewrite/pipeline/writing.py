@@ -8,14 +8,15 @@ from typing import Any
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
+from shardplan.jaxprs.inline import Placed
+from shardplan.jaxprs.walk import avals_within
 from shardplan.rewrite.parts.cuts import Cut, State
-from shardplan.rewrite.parts.flat import Flat, Node, Placed, assemble
+from shardplan.rewrite.parts.flat import Flat, Node, map_flat
 from shardplan.rewrite.parts.writing import Parts
 from shardplan.rewrite.pipeline import stacks
 from shardplan.rewrite.pipeline.layers import LayerScan, NoPipeline, layers_of
 from shardplan.rewrite.pipeline.ticks import Ticks
 from shardplan.rewrite.pipeline.timetable import Pipeline
-from shardplan.trace import calls
 
 PIPELINE = "shardplan_pipeline"
 """The name of each call that holds a scan over ticks."""
@@ -31,53 +32,39 @@ def pipelined(jaxpr: Jaxpr, pipeline: Pipeline) -> Jaxpr:
             "other code, search again."
         )
     scans = {scan.node: scan for scan in layers.scans if pipeline.divides(scan.node.trips)}
-    parts, done = Parts(pipeline.microbatches, PIPELINE), dict[Flat, Jaxpr]()
+    parts = Parts(pipeline.microbatches, PIPELINE)
 
-    def visit(like: Jaxpr, flat: Flat) -> Jaxpr:
-        if flat not in done:
-            writer = _Writer(flat, pipeline, parts)
-            for node in flat.nodes:
-                if node in scans:
-                    writer.pipeline(scans[node])
-                else:
-                    writer.keep(node, with_new_bodies(node))
-            is_same = [each.eqn for each in writer.placed] == [node.eqn for node in flat.nodes]
-            done[flat] = like if is_same else writer.jaxpr(like)
-        return done[flat]
+    def with_pipelines(flat: Flat, eqns: list[Eqn]) -> list[Placed] | None:
+        if scans.keys().isdisjoint(flat.nodes):
+            return None
+        writer = _StageWriter(pipeline, parts)
+        for node, eqn in zip(flat.nodes, eqns):
+            if node in scans:
+                writer.pipeline(scans[node])
+            else:
+                writer.put_in_order(eqn.invars)
+                writer.placed.append(Placed(eqn, node.calls))
+        writer.put_in_order(flat.outvars)
+        return writer.placed
 
-    def with_new_bodies(node: Node) -> Eqn:
-        old = calls.bodies(node.eqn) if node.bodies else []
-        new = list(map(visit, old, node.bodies))
-        if all(a is b for a, b in zip(old, new)):
-            return node.eqn
-        return node.eqn.replace(params=calls.with_bodies(node.eqn, new))
-
-    return compat.without_dead_code(visit(jaxpr, layers.flat))
+    return compat.without_dead_code(map_flat(jaxpr, layers.flat, with_pipelines))
 
 
-class _Writer:
+class _StageWriter:
     """Stacks stay in the pipeline's forms, and are put in order only when other code reads them."""
 
-    def __init__(self, flat: Flat, pipeline: Pipeline, parts: Parts) -> None:
-        self._flat, self._pipeline, self._parts = flat, pipeline, parts
+    def __init__(self, pipeline: Pipeline, parts: Parts) -> None:
+        self._pipeline, self._parts = pipeline, parts
         self.placed: list[Placed] = []
         self._forms: dict[tuple[int, State], Var] = {}
         """By the id of a stack and the cut of its rows: its copy by tick, or by stage."""
         self._unordered: dict[int, tuple[Node, Var, Var, State]] = {}
 
-    def keep(self, node: Node, eqn: Eqn) -> None:
-        self._put_in_order(eqn.invars)
-        self.placed.append(Placed(eqn, node.calls))
-
-    def jaxpr(self, like: Jaxpr) -> Jaxpr:
-        self._put_in_order(self._flat.outvars)
-        return assemble(self._flat.invars, self._flat.outvars, self.placed, like)
-
     def pipeline(self, scan: LayerScan) -> None:
         node, way, eqn = scan.node, scan.way, scan.node.eqn
         consts, carried = compat.scan_counts(eqn.params)
         operands = list(eqn.invars[: consts + carried])
-        self._put_in_order(operands)
+        self.put_in_order(operands)
         for atom, state in zip(eqn.invars[consts + carried :], way.operands[consts + carried :]):
             operands.append(self._form(node, atom, state))
         ticks = Ticks(scan, self._pipeline, self._parts)
@@ -89,7 +76,7 @@ class _Writer:
 
     def _form(self, reader: Node, atom: Any, state: State) -> Var:
         if (id(atom), state) not in self._forms:
-            self._put_in_order([atom])
+            self.put_in_order([atom])
             convert: Callable[..., Any] = stacks.by_stage
             if isinstance(state, Cut):
                 convert = partial(stacks.by_tick, cut=state)
@@ -97,7 +84,7 @@ class _Writer:
             (self._forms[id(atom), state],) = self._call(reader, "to_stages", convert, [atom])
         return self._forms[id(atom), state]
 
-    def _put_in_order(self, atoms: Sequence[Any]) -> None:
+    def put_in_order(self, atoms: Sequence[Any]) -> None:
         for atom in atoms:
             if id(atom) in self._unordered:
                 node, var, made, state = self._unordered.pop(id(atom))
@@ -118,7 +105,7 @@ class _Writer:
         """Append a call of ``fn`` on the line of ``at``. Its leading results are ``first``."""
         site = at.eqn.replace(list(operands))
         try:
-            with compat.tracing_for(compat.avals_within(site)):
+            with compat.tracing_for(avals_within(site)):
                 body = compat.without_dead_code(compat.traced_in_place_of(site, fn))
         except (NotImplementedError, ValueError) as error:
             raise NoPipeline(

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from shardplan import compat
 from shardplan.compat import Eqn, Var
-from shardplan.rewrite.recompute.inlining import variables
+from shardplan.jaxprs.rebuild import variables
+from shardplan.jaxprs.walk import eqns_within
 from shardplan.rules import TRAITS
 
 _REACH = 16
@@ -24,8 +24,7 @@ _ENOUGH_CONTRACTIONS = 4
 
 def is_heavy(eqn: Eqn) -> bool:
     """Whether it is a contraction or a kernel, or holds one."""
-    inside = (inner for body in compat.inner_jaxprs(eqn) for inner in compat.all_eqns(body))
-    traits = (TRAITS[each.primitive.name] for each in itertools.chain([eqn], inside))
+    traits = (TRAITS[each.primitive.name] for each in eqns_within(eqn))
     return any(each.contraction or each.flops is not None for each in traits)
 
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from shardplan import compat
 from shardplan.compat import Eqn, Var
-from shardplan.rewrite.recompute.inlining import renamed, variables
+from shardplan.jaxprs.rebuild import renamed, variables
+from shardplan.jaxprs.walk import inner_jaxprs
 from shardplan.rewrite.safety import Change, allows
 from shardplan.rules import TRAITS
 
@@ -181,7 +182,7 @@ def _is_discrete(eqn: Eqn) -> bool:
     if TRAITS[eqn.primitive.name].is_light or not any(map(_is_float, eqn.invars)):
         return False
     has_indices = any(_has_dtype(var, jnp.integer) for var in eqn.outvars)
-    return has_indices and not compat.inner_jaxprs(eqn)
+    return has_indices and not inner_jaxprs(eqn)
 
 
 def _is_float(var: Var) -> bool:

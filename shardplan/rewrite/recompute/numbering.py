@@ -11,7 +11,7 @@ import numpy as np
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
-from shardplan.rewrite.recompute.inlining import Atom
+from shardplan.jaxprs.rebuild import Atom
 from shardplan.rewrite.safety import Change, allows
 
 _WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")

@@ -18,8 +18,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from shardplan import compat
-from shardplan.compat import Eqn, Jaxpr, Var
-from shardplan.rewrite.recompute.inlining import Atom, inlined, renamed, variables
+from shardplan.compat import Eqn, Var
+from shardplan.jaxprs.inline import inlined
+from shardplan.jaxprs.rebuild import Atom, rebuilt, renamed, variables
 from shardplan.rewrite.recompute.layers import Layer, Residuals
 from shardplan.rewrite.recompute.numbering import Known, Numbers
 
@@ -106,12 +107,8 @@ class ScannedLayer:
         sends = [layer.to_host(var) for var in offloaded]
         written = saved + [send.outvars[0] for send in sends]
         stacks = [compat.stack_of(var, layer.trips) for var in written]
-        first = _body(
-            self._first,
-            self._first.invars,
-            [*self._first.eqns, *sends],
-            [*self._first.outvars, *written],
-        )
+        results, eqns = [*self._first.outvars, *written], [*self._first.eqns, *sends]
+        first = rebuilt(self._first, self._first.invars, results, eqns)
         outvars = [*forward.outvars, *stacks]
         forward_scan = compat.scan_eqn(forward, first, self._consts, forward.invars, outvars)
 
@@ -119,7 +116,7 @@ class ScannedLayer:
         invariant = set(self._first.invars[: self._consts])
         fixed, rows = [v for v in given if v in invariant], [v for v in given if v not in invariant]
         on_host = [Var(send.outvars[0].aval) for send in sends]
-        second = _body(
+        second = rebuilt(
             self._second,
             [
                 *renamed(fixed, layer.twin),
@@ -127,8 +124,8 @@ class ScannedLayer:
                 *renamed(rows + saved, layer.twin),
                 *on_host,
             ],
-            [*map(layer.from_host, offloaded, on_host), *recomputed, *self._backward_eqns],
             self._backward_results,
+            [*map(layer.from_host, offloaded, on_host), *recomputed, *self._backward_eqns],
         )
         operands = [*renamed(fixed, outer), *backward.invars, *renamed(rows, outer), *stacks]
         consts = len(fixed) + compat.scan_counts(backward.params)[0]
@@ -137,7 +134,3 @@ class ScannedLayer:
 
 def _by_variable(outer: Sequence[Atom], inner: Sequence[Atom]) -> dict[Var, Var]:
     return {a: b for a, b in zip(outer, inner) if len(variables([a, b])) == 2}
-
-
-def _body(like: Jaxpr, invars: list[Var], eqns: list[Eqn], outvars: list[Atom]) -> Jaxpr:
-    return compat.make_jaxpr(invars, outvars, eqns, like)

@@ -23,8 +23,9 @@ from typing import NamedTuple
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
+from shardplan.jaxprs.backward import is_backward
+from shardplan.jaxprs.rebuild import renamed, variables
 from shardplan.rewrite.recompute.cuts import cuts
-from shardplan.rewrite.recompute.inlining import renamed, variables
 from shardplan.rewrite.recompute.layers import Layer, Residuals
 from shardplan.rules import TRAITS
 
@@ -42,7 +43,7 @@ class Unrolled:
 
     def __init__(self, jaxpr: Jaxpr, once: Collection[Var]) -> None:
         self._eqns, self._once = jaxpr.eqns, once
-        self._is_backward = list(map(compat.is_transposed, jaxpr.eqns))
+        self._is_backward = list(map(is_backward, jaxpr.eqns))
         self._made_at = {var: place for place, eqn in enumerate(self._eqns) for var in eqn.outvars}
         self._forward_reads: dict[Var, list[int]] = defaultdict(list)
         self._backward_reads: dict[Var, list[int]] = defaultdict(list)
@@ -61,9 +62,9 @@ class Unrolled:
 
     def _spans(self) -> Iterator[range]:
         start = 0
-        for is_backward, run in itertools.groupby(self._is_backward):
+        for backward, run in itertools.groupby(self._is_backward):
             stop = start + len(list(run))
-            if not is_backward and stop < len(self._eqns):
+            if not backward and stop < len(self._eqns):
                 ends = [start + cut for cut in cuts(self._eqns[start:stop], self._activations)]
                 yield from itertools.starmap(range, itertools.pairwise([start, *ends]))
             start = stop
@@ -121,8 +122,8 @@ class Unrolled:
                 result += [*map(layer.from_host, offloaded, fetched), *recomputed]
                 current.update(zip(cotangents, arrived))
                 current.update((var, layer.twin[var]) for var in (*layer.wanted, *offloaded))
-            is_backward = self._is_backward[place]
-            result.append(eqn.replace(renamed(eqn.invars, current)) if is_backward else eqn)
+            is_forward = not self._is_backward[place]
+            result.append(eqn if is_forward else eqn.replace(renamed(eqn.invars, current)))
         return result
 
     def _cotangent(self, place: int) -> list[Var]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardplan import compat
@@ -31,7 +32,9 @@ WITH_BODIES = FLATTENED_CALLS | KEPT_CALLS | CONTROL_FLOW
 
 
 def bodies(eqn: compat.Eqn) -> list[compat.Jaxpr]:
-    """The jaxprs that run when ``eqn``, one of ``WITH_BODIES``, runs."""
+    """The jaxprs that run when ``eqn`` runs. Only the primitives in ``WITH_BODIES`` have any."""
+    if eqn.primitive.name not in WITH_BODIES:
+        return []
     params = eqn.params
     match eqn.primitive.name:
         case "while":
@@ -56,39 +59,12 @@ def with_bodies(eqn: compat.Eqn, new: Sequence[compat.Jaxpr]) -> dict[str, Any]:
     return params | {_body_key(params): new[0]}
 
 
-def map_eqns(jaxpr: compat.Jaxpr, change: Callable[[compat.Eqn], compat.Eqn]) -> compat.Jaxpr:
-    """``jaxpr`` with ``change`` applied at every depth. An unchanged body is not copied."""
-    done: dict[int, compat.Jaxpr] = {}
-
-    def visit(eqn: compat.Eqn) -> compat.Eqn:
-        if eqn.primitive.name in WITH_BODIES:
-            old = bodies(eqn)
-            new = list(map(mapped, old))
-            if any(a is not b for a, b in zip(old, new)):
-                eqn = eqn.replace(params=with_bodies(eqn, new))
-        return change(eqn)
-
-    def mapped(body: compat.Jaxpr) -> compat.Jaxpr:
-        if id(body) not in done:
-            eqns = list(map(visit, body.eqns))
-            is_same = all(a is b for a, b in zip(body.eqns, eqns))
-            done[id(body)] = body if is_same else compat.with_eqns(body, eqns)
-        return done[id(body)]
-
-    return mapped(jaxpr)
+def map_bodies(eqn: compat.Eqn, change: Callable[..., compat.Jaxpr], *more: Any) -> compat.Eqn:
+    """Replace the bodies by ``map(change, bodies, *more)``. If none changes, ``eqn`` stays."""
+    old = bodies(eqn)
+    new = list(map(change, old, *more))
+    return eqn if all(map(operator.is_, old, new)) else eqn.replace(params=with_bodies(eqn, new))
 
 
 def _body_key(params: dict[str, Any]) -> str:
     return next(key for key, value in params.items() if compat.is_jaxpr(value))
-
-
-def equations(jaxpr: compat.Jaxpr) -> Iterator[compat.Eqn]:
-    """Those of ``jaxpr``, then of all bodies below it. A body that is shared comes once."""
-    pending, seen = [jaxpr], {id(jaxpr)}
-    for outer in pending:  # it grows as it is read
-        for eqn in outer.eqns:
-            yield eqn
-            for body in bodies(eqn) if eqn.primitive.name in WITH_BODIES else ():
-                if id(body) not in seen:
-                    seen.add(id(body))
-                    pending.append(body)

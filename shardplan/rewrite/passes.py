@@ -1,0 +1,89 @@
+"""Every pass between a traced jaxpr and the graph that is planned, in the order in which they run.
+
+To add a rewrite, give ``Rewrites`` a field whose default changes nothing, and :func:`passes` an
+entry. Saved plans refer to equations by position, so the order of the entries must not change.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+from shardplan.compat import Jaxpr
+from shardplan.graph.build import build_graph
+from shardplan.graph.ir import Graph
+from shardplan.graph.normalize import normalize
+from shardplan.rewrite import Rewrites
+from shardplan.rewrite.flattening import unflatten
+from shardplan.rewrite.lanes import in_lanes
+from shardplan.rewrite.offload import with_state_on_host
+from shardplan.rewrite.parts import in_parts
+from shardplan.rewrite.pipeline import pipelined
+from shardplan.rewrite.recompute import Layer, recomputation_of, recomputed
+from shardplan.sharding.axes import Axes, mesh_axes
+from shardplan.sharding.tensor import Sharding
+
+Pass = Callable[..., Jaxpr]
+"""A function from a jaxpr and some hashable arguments to a jaxpr with the same results."""
+
+
+def passes(rewrites: Rewrites) -> Iterator[tuple[Pass, *tuple[Hashable, ...]]]:
+    """Yield each pass that ``rewrites`` asks for, with its arguments."""
+    if rewrites.lanes:
+        yield in_lanes, rewrites.lanes
+    if rewrites.microbatches:
+        yield in_parts, rewrites.microbatches
+    if rewrites.residuals:
+        yield recomputed, rewrites.residuals, rewrites.ignores_checkpoints
+    if rewrites.pipeline:
+        yield pipelined, rewrites.pipeline
+    for split in rewrites.chunks:
+        yield in_parts, split
+    if rewrites.offloaded_state:
+        yield with_state_on_host, rewrites.offloaded_state
+
+
+class PassManager:
+    """Runs the passes on one traced jaxpr.
+
+    A search tries many variants that begin alike, so the latest results of each pass are cached.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._traced = jaxpr
+        # A search goes back and forth between several numbers of microbatches and of chunks.
+        self._cached: dict[Pass, Pass] = {in_parts: functools.lru_cache(8)(in_parts)}
+
+    def apply(self, rewrites: Rewrites) -> Jaxpr:
+        """Run the passes that do not depend on a mesh."""
+        jaxpr = self._traced
+        for run, *arguments in passes(rewrites):
+            jaxpr = self._cached.setdefault(run, functools.lru_cache(2)(run))(jaxpr, *arguments)
+        return jaxpr
+
+    def graph(
+        self,
+        rewrites: Rewrites,
+        mesh: Mapping[str, int],
+        platform: str,
+        in_pins: Sequence[Sharding | None],
+        out_pins: Sequence[Sharding | None],
+        unreduced: Sequence[Axes],
+    ) -> Graph:
+        """Run all passes: those of :meth:`apply`, and then those that every plan needs."""
+        jaxpr = normalize(
+            self.apply(rewrites),
+            mesh,
+            expansions=rewrites.expands,
+            constraints="constraints" not in rewrites.ignored,
+            platform=platform,
+        )
+        graph = build_graph(jaxpr, mesh_axes(mesh), in_pins, out_pins, unreduced)
+        if rewrites.unflattens:
+            unflatten(graph)
+        return graph
+
+    def layers(self, rewrites: Rewrites) -> list[Layer]:
+        """The layers that ``rewrites.residuals`` refer to."""
+        earlier = Rewrites(lanes=rewrites.lanes, microbatches=rewrites.microbatches)
+        return recomputation_of(self.apply(earlier), rewrites.ignores_checkpoints).layers
