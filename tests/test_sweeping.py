@@ -196,7 +196,7 @@ def test_progress_shows_on_a_terminal_and_in_the_log(capsys, caplog, monkeypatch
 
 
 def test_the_manuals_example_prints_what_it_shows(capsys):
-    page = (Path(__file__).parents[1] / "docs/sweeps.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/guides/sweeps.md").read_text(encoding="utf-8")
     code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
     exec(code, {})
     printed = capsys.readouterr().out.splitlines()

@@ -1,4 +1,4 @@
-"""Known chips, and attached ones. docs/hardware.md gives the source of each figure."""
+"""Known chips, and attached ones. docs/internals/cost-model.md gives each figure's source."""
 
 from __future__ import annotations
 

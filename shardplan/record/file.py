@@ -1,4 +1,4 @@
-"""Write and read a plan's JSON file. docs/saved-plans.md describes it."""
+"""Write and read a plan's JSON file. docs/reference/saved-plans.md describes it."""
 
 from __future__ import annotations
 

@@ -372,7 +372,7 @@ def test_no_list_is_refused(steps):
 
 
 def test_the_manuals_example_holds():
-    page = (Path(__file__).parents[2] / "docs/together.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/together.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert "assert" in code
     exec(compile(code, "together.md", "exec"), {})

@@ -22,7 +22,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["propagation.md", "rules.md"])
+@pytest.mark.parametrize(
+    "page", ["start/planning.md", "reference/kernels.md", "internals/propagation.md"]
+)
 def test_the_examples_hold(page, monkeypatch):
     monkeypatch.setattr(custom, "_USER_RULES", {})
     code = "\n".join(blocks(page, "python"))
@@ -31,14 +33,14 @@ def test_the_examples_hold(page, monkeypatch):
 
 
 def test_the_fragments_on_execution_hold():
-    fragments = [code for code in blocks("execution.md", "python") if "assert" in code]
+    fragments = [code for code in blocks("internals/execution.md", "python") if "assert" in code]
     assert fragments
     for code in fragments:
         exec(compile(code, "execution.md", "exec"), {"jax": jax, "jnp": jnp, "P": P, "sp": sp})
 
 
 def test_the_walkthrough_prints_what_it_shows(capsys):
-    page, scope = "walkthrough.md", {}
+    page, scope = "internals/walkthrough.md", {}
     stages = list(zip(blocks(page, "python"), blocks(page, "text"), strict=True))
     assert stages
     for code, shown in stages:
@@ -47,12 +49,12 @@ def test_the_walkthrough_prints_what_it_shows(capsys):
 
 
 def test_the_quoted_rule_is_the_real_one():
-    (quoted,) = blocks("adding-a-primitive.md", "python")
+    (quoted,) = blocks("internals/rules.md", "python")
     assert quoted in (ROOT / "shardplan/rules/reductions.py").read_text(encoding="utf-8")
 
 
 def test_the_audit_of_an_existing_program_prints_what_it_shows(capsys):
-    page, scope = "existing-programs.md", {}
+    page, scope = "guides/existing-programs.md", {}
     for code in blocks(page, "python")[:2]:
         exec(compile(code, "train.py", "exec"), scope)
     printed, shown = capsys.readouterr().out, blocks(page, "text")[0]

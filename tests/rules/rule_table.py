@@ -1,4 +1,4 @@
-"""Rewrite the tables in docs/rules.md from the code: ``python -m tests.rules.rule_table``."""
+"""Regenerate the tables in docs/internals/rules.md: ``python -m tests.rules.rule_table``."""
 
 import pathlib
 
@@ -12,7 +12,7 @@ from shardplan.rules.opaque import REASONS
 from shardplan.rules.registry import RULES
 from tests.helpers import shaped
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "rules.md"
+PAGE = pathlib.Path(__file__).parents[2] / "docs" / "internals" / "rules.md"
 MARKER = "<!-- Generated from here on by `python -m tests.rules.rule_table`. -->\n"
 EXAMPLES = {
     "x + y": [(8, 4), (1, 4)],
