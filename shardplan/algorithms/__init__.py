@@ -9,7 +9,7 @@ from shardplan.algorithms import (  # noqa: F401
     ragged,
     ranking,
     reductions,
-    shapes,
+    reshapes,
     shifts,
     windows,
 )

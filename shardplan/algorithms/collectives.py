@@ -13,7 +13,7 @@ from shardplan.sharding.traffic import ALL_REDUCE, REDUCE_SCATTER, Transfer, wir
 
 
 def own_transfers(signature: OpSignature, operands: tuple[Tiling, ...]) -> tuple[Transfer, ...]:
-    """What an operation sends however it is sharded. For most, nothing."""
+    """The collectives that an operation makes however it is sharded. Most make none."""
     traits = TRAITS[signature.name]
     if traits.collective:
         return _written(signature, traits.collective, operands)
@@ -21,7 +21,7 @@ def own_transfers(signature: OpSignature, operands: tuple[Tiling, ...]) -> tuple
 
 
 def handed_out(signature: OpSignature, results: tuple[Tiling, ...]) -> Iterator[Transfer]:
-    """One device has a callback's results. They reach the others as a sum with zeros."""
+    """Yield the sums with zeros that take a callback's results from one device to the others."""
     for index, (tensor, tiling) in enumerate(zip(signature.results, results)):
         if index not in signature.params.get(UNSENT, ()):
             if any(tiling):

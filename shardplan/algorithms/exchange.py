@@ -176,7 +176,7 @@ def _wanted(exchange: Exchange, receiver: int) -> Iterator[_Piece]:
 
 
 def _pack(pieces: list[_Piece]) -> list[list[_Piece]]:
-    """First fit: in one round each shard sends at most once and receives at most once."""
+    """Pack pieces into rounds, first fit. In a round a shard sends and receives at most once."""
     rounds: list[list[_Piece]] = []
     sending: dict[int, int] = {}  # a bit for each round in which the shard is busy
     receiving: dict[int, int] = {}

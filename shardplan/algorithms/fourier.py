@@ -27,7 +27,7 @@ class _Stage(NamedTuple):
     origin: int
     target: int
     size: int
-    """Of ``origin``, without its padding."""
+    """The size of the dimension ``origin``, without its padding."""
     sent: int
     """The bytes of a shard, with ``target`` padded to a multiple of ``axes``."""
 
@@ -96,7 +96,7 @@ def _in_stages(strategy: Strategy) -> Strategy | None:
 
 
 def _waste(size: int, present: Axes, added: Axes) -> float | None:
-    """The share of padding in a dimension that gains axes, or None if it has no room for them."""
+    """The share of padding in a dimension that gains axes, or None if it is too short for them."""
     pieces = count(present + added)
     if size % pieces and (present or 2 * size <= pieces):
         return None
@@ -108,7 +108,7 @@ def _padded(shape: Shape, dim: int, axes: Axes) -> Shape:
 
 
 def _lone(strategy: Strategy) -> Strategy | None:
-    """One transform, on shards that have nowhere else to go."""
+    """Run a one-dimensional transform whose axes have no other dimension to move to."""
     params, axes = strategy.signature.params, strategy.operands[0][-1]
     kind, (*others, size) = params["fft_type"].name, params["fft_lengths"]
     is_real = kind.endswith("RFFT")

@@ -26,7 +26,7 @@ _LARGEST_INDEX = np.iinfo(np.int32).max
 
 
 def _clamp(index: Any, highest: int) -> tuple[Any, Any]:
-    """``index`` clamped to ``[0, highest]``, and whether it lay there already."""
+    """Clamp ``index`` to ``[0, highest]``, and also say whether it lay there already."""
     bounds = (
         np.array(bound, index.dtype) for bound in (0, min(highest, jnp.iinfo(index.dtype).max))
     )
@@ -35,7 +35,7 @@ def _clamp(index: Any, highest: int) -> tuple[Any, Any]:
 
 
 def _on_shards(strategy: Strategy, run: Run) -> Strategy | None:
-    """Positions are counted in 32 bits."""
+    """Make ``run`` the code of a shard, if the array's positions can be counted in 32 bits."""
     if max(strategy.signature.operands[0].shape, default=0) <= _LARGEST_INDEX:
         return strategy.manually(run)
     return None if any(strategy.assignment) else strategy
@@ -160,7 +160,7 @@ _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[2])
 def _as_if_unclamped(rows: Any, in_bounds: Any, batches: tuple[int, ...]) -> Any:
-    """``rows``, with the derivative of ``x[i]`` for an ``i`` that may be out of bounds.
+    """Give ``rows`` the derivative of ``x[i]`` for an ``i`` that may be out of bounds.
 
     JAX clamps such an index for the value and its tangent, but drops its cotangent. To get both,
     the tangent is read from a dimension of size one, at an index that is out of bounds there too.
@@ -189,7 +189,7 @@ def gather(strategy: Strategy) -> Strategy | None:
     fills = params["mode"] == _Mode.FILL_OR_DROP
 
     def fill_value(x: Any) -> Any:
-        """``x`` may hold the bits of the operand."""
+        """The gather's fill value, as bits if ``x`` holds the bits of the operand."""
         value, dtype = params["fill_value"], strategy.signature.results[0].dtype
         return np.array(value, dtype).view(x.dtype).item() if fills and x.dtype != dtype else value
 

@@ -39,7 +39,7 @@ def ffi_call(strategy: Strategy) -> Strategy | None:
 
 @algorithm("call_exported")
 def call_exported(strategy: Strategy) -> Strategy | None:
-    """Under a user's rule. Its module holds the whole shapes, so only XLA can partition it."""
+    """Leave a module with a user's rule for XLA to partition, since it holds the whole shapes."""
     summed = zip(strategy.signature.results, strategy.results, strategy.partials)
     transfers = tuple(
         Transfer.of(ALL_REDUCE, axes, tensor.local_bytes(tiling))
@@ -71,7 +71,7 @@ def pallas_call(strategy: Strategy) -> Strategy | None:
 
 
 def _on_shorter_grid(strategy: Strategy) -> Strategy:
-    """The same kernel and blocks, for a run of steps along each sharded axis of the grid."""
+    """Run the same kernel and blocks on a run of steps along each sharded axis of the grid."""
     signature, tilings = strategy.signature, strategy.operands + strategy.results
     mapping = signature.params["grid_mapping"]
 
@@ -96,7 +96,7 @@ def _on_shorter_grid(strategy: Strategy) -> Strategy:
 
 
 def _by_users_rule(strategy: Strategy) -> Strategy | None:
-    """A sharded dimension gets a shorter grid if the grid walks it, else a smaller block."""
+    """Shard a kernel by a user's rule: with a shorter grid if possible, else smaller blocks."""
     params, tilings = strategy.signature.params, strategy.operands + strategy.results
     mapping = params["grid_mapping"]
     skipped = len(tilings) - len(mapping.block_mappings)  # prefetched scalars and grid bounds

@@ -35,7 +35,7 @@ def paged_attention(strategy: Strategy) -> Strategy | None:
 
 
 def grouped_product(strategy: Strategy) -> Strategy | None:
-    """A shard of the rows gets the part of each group that falls in it."""
+    """Run megablox on shards. A shard of the rows gets the part of each group that falls in it."""
     signature, call = strategy.signature, Grouped.of(strategy.signature)
     tiles = []
     for tile, factor, axes in zip(call.tiles, strategy.rule.factors, strategy.assignment):

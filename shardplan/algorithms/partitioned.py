@@ -18,7 +18,7 @@ from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, Transfer
 
 @algorithm("custom_partitioning")
 def custom_partitioning(strategy: Strategy) -> Strategy | None:
-    """Only tilings that the partitioner takes as they are: XLA would reshard for any others."""
+    """Accept only tilings that the partitioner takes as they are. XLA would reshard any others."""
     signature, tilings = strategy.signature, [*strategy.operands, *strategy.results]
     if strategy.uneven or not all(axis.is_whole for axis in flat(strategy.assignment)):
         return None  # a partitioner is told of neither padding nor sub-axes

@@ -18,7 +18,7 @@ from shardplan.sharding.traffic import ALL_GATHER, Transfer
 def _two_stage(
     strategy: Strategy, dim: int, nominees: int, nominate: Run, best: Callable[[Any], list[Any]]
 ) -> Strategy:
-    """Both functions give the best values and their positions, the lowest first in a tie."""
+    """Gather what each shard would ``nominate``, and pick the ``best``, lowest first in a tie."""
     source, axes = strategy.signature.operands[0], strategy.operands[0][dim]
     full_shards, rest = divmod(source.shape[dim], strategy.local(0)[dim])
     real = full_shards * nominees + min(rest, nominees)  # the others are padding

@@ -27,7 +27,7 @@ def _masked(strategy: Strategy, shard: Shard, x: Any, identity: Any) -> Any:
 
 @algorithm("reduce_prod")
 def by_dimension(strategy: Strategy) -> Strategy | None:
-    """XLA makes one all-reduce for each sharded dimension that is reduced."""
+    """Price one all-reduce for each sharded dimension that is reduced, as XLA makes them."""
     if len(strategy.reduced) < 2:
         return strategy
     held = strategy.signature.results[0].local_bytes(strategy.results[0])
@@ -37,7 +37,7 @@ def by_dimension(strategy: Strategy) -> Strategy | None:
 
 @algorithm("reduce_max reduce_min")
 def extremum(strategy: Strategy) -> Strategy | None:
-    """An all-reduce of floats may drop a NaN, so they travel as integers in the same order."""
+    """Reduce a maximum or minimum as ordered integers, since a float all-reduce may drop a NaN."""
     (source,), (axes,) = strategy.signature.operands, strategy.partials
     if not axes or not jnp.issubdtype(source.dtype, jnp.floating):
         return by_dimension(strategy)
@@ -47,7 +47,7 @@ def extremum(strategy: Strategy) -> Strategy | None:
     integer = np.dtype(f"int{8 * sent.itemsize}")
 
     def ordered(bits: Any) -> Any:
-        """Its own inverse."""
+        """Map the bits of floats to integers in the same order. The map is its own inverse."""
         return jnp.where(bits < 0, bits ^ extreme(integer, lowest=False), bits)
 
     def run(shard: Shard, x: Any) -> list[Any]:
@@ -78,7 +78,7 @@ def extremum(strategy: Strategy) -> Strategy | None:
 
 @algorithm("reduce_and reduce_or reduce_xor")
 def bitwise(strategy: Strategy) -> Strategy | None:
-    """Not every backend has a bitwise all-reduce, so the shards' results are gathered."""
+    """Gather the shards' results, since not every backend has a bitwise all-reduce."""
     (source, result), (axes,) = strategy.signature.tensors, strategy.partials
     if not axes or (source.dtype == bool and strategy.signature.name != "reduce_xor"):
         return by_dimension(strategy)

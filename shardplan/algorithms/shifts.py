@@ -35,7 +35,7 @@ def _without(tiling: Tiling, dims: list[int]) -> Tiling:
 
 
 def _is_expensive(exchange: Exchange, size: int) -> bool:
-    """Whether it sends as much as one collective on the whole piece of ``size`` would."""
+    """Whether ``exchange`` sends as much as one collective on the whole piece of ``size`` would."""
     n = exchange.shards
     return not exchange.is_practical or exchange.length * n >= size * (n - 1) or 2 * size <= n
 

@@ -48,7 +48,7 @@ class Shard:
         return lax.axis_index(self.names(axes)) if axes else 0
 
     def gather(self, x: Any, axes: Axes, dim: int) -> Any:
-        """The shards of ``x`` joined along ``dim``, typed as the same on all of them."""
+        """Join the shards of ``x`` along ``dim``, typed as the same on all of them."""
         return lax.all_gather(x, self.names(axes), axis=dim, tiled=True, to="invarying")
 
     def permute(self, x: Any, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Any:
@@ -61,7 +61,7 @@ class Shard:
         return lax.ppermute(x, ordered, [(place[a], place[b]) for a, b in pairs])
 
     def masked(self, x: Any, dim: int, axes: Axes, size: int, fill: Any) -> Any:
-        """``x`` with ``fill`` in the padding of a dimension of ``size`` that ``axes`` cut."""
+        """Write ``fill`` into the padding of a dimension of ``size`` that ``axes`` cut."""
         if size % count(axes) == 0:
             return x
         positions = self.index(axes) * x.shape[dim] + lax.broadcasted_iota(np.int32, x.shape, dim)
@@ -69,7 +69,7 @@ class Shard:
 
 
 Run = Callable[..., Sequence[Any]]
-"""From a ``Shard`` and the shards of the operands to the shards of the results."""
+"""A function from a ``Shard`` and the shards of the operands to the shards of the results."""
 
 
 class Unreduced(NamedTuple):
@@ -113,7 +113,7 @@ class Strategy:
         )
 
     def local(self, tensor: int) -> Shape:
-        """The shape of one shard of an operand or, counting on, of a result."""
+        """The shape of one shard of a tensor, by its position among the operands and results."""
         return local_shape(
             self.signature.tensors[tensor].shape, (self.operands + self.results)[tensor]
         )
@@ -188,7 +188,7 @@ def strategy_for(signature: OpSignature, rule: Rule, assignment: Assignment) -> 
 
 
 def on_partial_sums(reducing: Strategy, unreduced: Unreduced) -> Strategy | None:
-    """``reducing``, but run on each device's own share of some operands; None if it cannot be."""
+    """Make ``reducing`` read partial sums of some operands, or return None if it cannot."""
     signature, (positions, axes) = reducing.signature, unreduced
     if positions not in deferrable_positions(signature) or reducing.transfers:
         return None
@@ -204,7 +204,7 @@ def on_partial_sums(reducing: Strategy, unreduced: Unreduced) -> Strategy | None
 
 
 def _refined(plain: Strategy) -> Strategy | None:
-    """``plain`` with the code of a shard, and with what its algorithm adds."""
+    """Give ``plain`` the code of a shard, and whatever its primitive's algorithm adds."""
     signature, strategy, is_cut = plain.signature, plain, any(plain.assignment)
     native = not TRAITS[signature.name].xla_gathers and plain.rule.origin != "user"
     has_partitioner = TRAITS[signature.name].has_partitioner and bool(signature.free)
@@ -263,7 +263,7 @@ def _has_zeros(signature: OpSignature) -> bool:
 
 
 def only_moves(signature: OpSignature) -> bool:
-    """``x.at[...].apply(f)`` is the scatter that computes."""
+    """Whether the operation only copies elements, unlike the scatter of ``x.at[...].apply(f)``."""
     return TRAITS[signature.name].moves and signature.params.get("update_jaxpr") is None
 
 

@@ -28,12 +28,12 @@ def _halo(
     That part is ``span`` long and starts at ``j * step`` in the dilated and padded image.
     """
     first = ceil_div(-before, dilation)
-    lead = first * dilation + before
-    width = (span - lead - 1) // dilation + 1
+    low = first * dilation + before
+    width = (span - low - 1) // dilation + 1
     if step % dilation or width < 1:
         return None
     exchange = over(axes, size, first, step // dilation, width)
-    padding = lead, span - lead - (width - 1) * dilation - 1
+    padding = low, span - low - (width - 1) * dilation - 1
     return (exchange, padding) if exchange.is_practical else None
 
 
@@ -91,8 +91,8 @@ def _convolve_unpadded(
     signature = strategy.signature
     _, kernel_dims, result_dims = signature.params["dimension_numbers"]
     strides, spacings = signature.params["window_strides"], signature.params["rhs_dilation"]
-    # For each sharded dimension, the ways in which a shard may be short, and this shard's way.
-    ways: list[list[tuple[int, int, int]]] = []
+    # For each sharded dimension, the cases in which a shard may be short, and this shard's case.
+    cases: list[list[tuple[int, int, int]]] = []
     branch: Any = 0
     for index, (k_dim, r_dim) in enumerate(zip(kernel_dims[2:], result_dims[2:])):
         by_place = strategy.operands[1][k_dim]
@@ -102,14 +102,14 @@ def _convolve_unpadded(
         missing = np.clip(held * np.arange(1, count(axes) + 1) - size, 0, held)
         if missing.any():
             amounts, which = np.unique(missing, return_inverse=True)
-            ways.append([(index, n, 0) if by_place else (index, 0, n) for n in amounts.tolist()])
+            cases.append([(index, n, 0) if by_place else (index, 0, n) for n in amounts.tolist()])
             branch = branch * len(amounts) + jnp.asarray(which, np.int32)[shard.index(axes)]
-    if not ways:
+    if not cases:
         return strategy.bind(x, kernel, **changed)[0]
 
-    def convolve(way: tuple[tuple[int, int, int], ...], x: Any, kernel: Any) -> Any:
+    def convolve(case: tuple[tuple[int, int, int], ...], x: Any, kernel: Any) -> Any:
         shape, padding = strategy.local(2), list(changed["padding"])
-        for index, taps, positions in way:
+        for index, taps, positions in case:
             k_dim, r_dim = kernel_dims[2 + index], result_dims[2 + index]
             if taps == kernel.shape[k_dim] or positions == shape[r_dim]:
                 return lax.full_like(x, 0, signature.results[0].dtype, shape)
@@ -117,11 +117,11 @@ def _convolve_unpadded(
             before, after = padding[index]
             padding[index] = before, after - taps * spacings[index] - positions * strides[index]
         (result,) = strategy.bind(x, kernel, **changed | {"padding": tuple(padding)})
-        for index, _, positions in way:
+        for index, _, positions in case:
             result = pad_along(result, result_dims[2 + index], 0, positions)
         return result
 
-    branches = [functools.partial(convolve, way) for way in itertools.product(*ways)]
+    branches = [functools.partial(convolve, case) for case in itertools.product(*cases)]
     # A cast inside a branch would transpose to a collective that only some devices reach.
     branch, x, kernel = compat.varying_alike([branch, x, kernel])
     return lax.switch(branch, branches, x, kernel)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardplan.cost.overlap import hidden_share, step_seconds
 from shardplan.cost.total import Cost
-from shardplan.explain.costs import axis_name, whole
+from shardplan.explain.costs import whole
 from shardplan.hardware.network import Network
 from shardplan.hlo.parser import Instruction, Module
 from shardplan.hlo.pricing import Price, Pricer
@@ -21,6 +21,7 @@ from shardplan.program import Program
 from shardplan.record.schema import Collective, Line
 from shardplan.report.folding import grouped, shared_scope
 from shardplan.sharding.axes import mesh_axes
+from shardplan.sharding.partition_spec import axis_name
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from shardplan.units import type_name
 

@@ -32,7 +32,7 @@ def is_widened_on_cpu(dtype: Any) -> bool:
 
 
 def to_bits(x: Any) -> Any:
-    """A complex array gains a first dimension, for its two parts."""
+    """View floats as unsigned integers. A complex array gains a first dimension, for its parts."""
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return to_bits(jnp.stack([x.real, x.imag]))
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
@@ -45,7 +45,7 @@ def from_bits(bits: Any, dtype: Any) -> Any:
 
 
 def on_bits(fn: ArrayFunction, dtype: Any) -> ArrayFunction:
-    """``fn``, which only moves elements of the real type ``dtype``, applied to their bits."""
+    """Apply ``fn``, which only moves elements of the real type ``dtype``, to their bits."""
 
     def exact(*operands: Any) -> list[Any]:
         results = fn(*(to_bits(x) if x.dtype == dtype else x for x in operands))
@@ -55,7 +55,7 @@ def on_bits(fn: ArrayFunction, dtype: Any) -> ArrayFunction:
 
 
 def sum_of_bits(x: Any, names: tuple[str, ...], scattered: int | None) -> Any:
-    """``psum``, or ``psum_scatter`` along a dimension, if one device at most has each element."""
+    """Run ``psum``, or ``psum_scatter``, on bits. At most one device may have each element."""
     bits = to_bits(x)
     shape = list(bits.shape)
     if scattered is not None:

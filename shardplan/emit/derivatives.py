@@ -84,7 +84,7 @@ def _sums_over_padding(strategy: Strategy) -> bool:
 def with_original_derivative(
     step: ArrayFunction, strategy: Strategy, mesh: AnyMesh
 ) -> ArrayFunction:
-    """The derivative is sharded only along the factors whose shards need nothing of each other.
+    """Give ``step`` its primitive's derivative, with factors that exchange data unsharded.
 
     Along the others XLA's partitioner cannot be relied on, which is why the step is manual.
     """
@@ -119,14 +119,14 @@ def _as_partial_sum(total: Any, parts: int) -> Any:
 
 
 def jvp_of(fn: ArrayFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """``jax.jvp``, in which an operand whose tangent is known to be zero stays constant."""
+    """Run ``jax.jvp``, but keep constant each operand whose tangent is known to be zero."""
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | ad.Zero)]
     some_primals, some_tangents = ([side[i] for i in moving] for side in (primals, tangents))
     return jax.jvp(_of_some(fn, primals, moving), some_primals, some_tangents)
 
 
 def _of_some(fn: ArrayFunction, operands: Sequence[Any], which: Sequence[int]) -> ArrayFunction:
-    """``fn`` as a function of the operands at the positions ``which``."""
+    """Make ``fn`` a function of only the operands at the positions ``which``."""
 
     def restricted(*some: Any) -> list[Any]:
         given = dict(zip(which, some))
@@ -154,7 +154,7 @@ def run_as(exact: ArrayFunction, plain: ArrayFunction) -> ArrayFunction:
 
 
 def with_x64_kept(fn: ArrayFunction) -> ArrayFunction:
-    """``fn`` on 64-bit operands, for a caller that has those types turned off.
+    """Wrap ``fn`` so that it keeps 64-bit operands when its caller has those types turned off.
 
     JAX's derivative rules run in the caller's setting, and some would make 32-bit zeros for them.
     As its own twin, ``fn`` is differentiated by the rules here, which turn the types on again.

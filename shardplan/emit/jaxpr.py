@@ -35,7 +35,7 @@ _RENAMES = (CONSTRAINT, OUTPUT, "shard_alike")
 
 
 def emit(schedule: Schedule, mesh: AnyMesh) -> Jaxpr:
-    """A closed jaxpr with the signature of the original. ``mesh`` has Auto axes."""
+    """Write the schedule as a closed jaxpr with the original signature. ``mesh`` has Auto axes."""
     with compat.ambient_mesh(mesh):
         jaxpr = _Writer(_Shared(schedule, mesh), schedule.main).jaxpr()
         return with_wide_products(jaxpr) if is_on_cpu(mesh) else jaxpr
@@ -87,7 +87,7 @@ def _mesh_inside(call: Call | None) -> AnyMesh:
 
 
 def _is_plain(strategy: Strategy) -> bool:
-    """Whether it is written as the original equation and nothing more."""
+    """Whether the strategy is written as the original equation and nothing more."""
     return strategy.native and not strategy.fenced and not any(strategy.partials)
 
 
@@ -260,7 +260,7 @@ class _Writer:
         self.manual(replace(step, outs=[result]), (step.strategy, *hops), run)
 
     def once(self, step: Step, ins: list[Any]) -> None:
-        """The graph copies a constant for each use. Those planned alike are joined again."""
+        """Write a constant's equation once for all the graph's copies that were planned alike."""
         implied = tuple(buffer in self._implied for buffer in step.outs)
         key = id(step.op.eqn), step.op.call, step.strategy, implied, *map(id, ins)
         if key not in self._written:
@@ -269,7 +269,7 @@ class _Writer:
         self.atoms.update(zip(step.outs, self._written[key]))
 
     def callback(self, step: Step, ins: list[Any]) -> None:
-        """A constraint would send a result to every device, so the unsent ones get none."""
+        """Write a callback. Its unsent results get no constraint, which would broadcast them."""
         params = dict(step.op.eqn.params)
         unsent = params.pop(UNSENT)
         results = self.add(step.op.eqn, ins, self.avals(step.outs), params=params)

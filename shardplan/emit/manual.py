@@ -25,7 +25,7 @@ from shardplan.sharding.traffic import ALL_REDUCE
 
 
 class Held(NamedTuple):
-    """How one operand or result lies."""
+    """The layout of one operand or result over the devices."""
 
     shape: Shape
     tiling: Tiling
@@ -52,7 +52,7 @@ def is_on_cpu(mesh: AnyMesh) -> bool:
 def on_shards(
     run: Run, mesh: AnyMesh, ins: Sequence[Held], outs: Sequence[Held], *, typed: bool = True
 ) -> Callable[..., list[Any]]:
-    """``run`` as a function of whole arrays. Uneven ones are padded for it and cropped after.
+    """Make ``run`` a function of whole arrays. Uneven ones are padded for it and cropped after.
 
     If ``typed``, JAX tracks which values vary between devices, and so transposes it exactly.
     """

@@ -37,7 +37,7 @@ class Outliner:
         return compat.call_eqn(original, body, operands, outs)
 
     def body(self, ins: Sequence[Any], outs: Sequence[Any], eqns: list[Eqn], like: Jaxpr) -> Jaxpr:
-        """A jaxpr of these equations; the same object as before if only the variables differ."""
+        """Make a jaxpr of these equations, or reuse one that differs only in its variables."""
         made = compat.make_jaxpr(ins, outs, eqns, like)
         first = self._first.setdefault(id(like), made)
         if first is made:
@@ -56,7 +56,7 @@ def _key(jaxpr: Jaxpr) -> Any:
         return numbers.setdefault(atom, len(numbers))
 
     def params(eqn: Eqn) -> Any:
-        """They are the original's own, or a traced piece's, unless they hold new bodies."""
+        """A key for the parameters. They are a shared object unless they hold new bodies."""
         has_bodies = eqn.primitive.name in calls.WITH_BODIES
         return _identity(tuple(eqn.params.values())) if has_bodies else id(eqn.params)
 
@@ -68,5 +68,5 @@ def _key(jaxpr: Jaxpr) -> Any:
 
 
 def _identity(param: Any) -> Any:
-    """Parameters are shared objects, but for the tuples that are built around them."""
+    """A key for a parameter, by identity. Only the tuples around parameters are built anew."""
     return tuple(map(_identity, param)) if isinstance(param, tuple) else id(param)

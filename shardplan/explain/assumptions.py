@@ -25,7 +25,7 @@ _RECOMPUTED = "rematted_computation"
 
 
 def assumptions(solution: Solution) -> tuple[Assumption, ...]:
-    """In program order, each once."""
+    """List what the prediction assumes, once each and in program order."""
     found = (each for op in solution.problem.graph.ops for each in _assumed(solution, op))
     return tuple(dict.fromkeys(found))
 

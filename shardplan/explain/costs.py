@@ -32,16 +32,13 @@ from shardplan.report.folding import shared_scope
 from shardplan.rules import TRAITS
 from shardplan.rules.signature import OUTPUT
 from shardplan.schedule.ir import Step
-from shardplan.sharding.axes import Axis, count
+from shardplan.sharding.axes import count
+from shardplan.sharding.partition_spec import axis_name
 from shardplan.sharding.tensor import Sharding
 from shardplan.sharding.traffic import ALL_GATHER
 
 _TIMELINE_POINTS = 400
 _LONGEST_CODE = 160
-
-
-def axis_name(axis: Axis) -> str:
-    return axis.name if axis.is_whole else f"{axis.name}:({axis.pre}){axis.size}"
 
 
 def collectives(solution: Solution) -> tuple[Collective, ...]:
@@ -74,7 +71,7 @@ def whole(amount: float) -> float:
 
 
 def _reason(solution: Solution, step: Step, constraints: dict[int, Op]) -> str:
-    """``constraints`` has the one that the user put on each value."""
+    """Say why ``step`` communicates. ``constraints`` has the user's constraint on each value."""
     op, name = step.op, operation_name(step.op)
     if step.hop is None:
         assert step.strategy is not None
@@ -115,7 +112,7 @@ def _reason(solution: Solution, step: Step, constraints: dict[int, Op]) -> str:
 
 
 def has_no_rule(solution: Solution, op: Op) -> bool:
-    """It needs none inside a ``shard_map`` that has taken every axis."""
+    """Whether ``op`` lacks a rule. It needs none in a ``shard_map`` that has taken every axis."""
     signature, rules = op.signature, solution.problem.strategies.rules
     is_local = bool(signature.manual) and not signature.free
     return op.control is None and not is_local and rules[signature].origin == "unknown"
@@ -144,7 +141,7 @@ def memory_use(solution: Solution) -> MemoryUse:
 
 
 def lines(solution: Solution) -> tuple[Line, ...]:
-    """Most expensive first."""
+    """List the cost of each source line, the most expensive first."""
     first: dict[str, Op] = {}
     totals: dict[str, list[float]] = {}
     scopes: dict[str, set[str]] = {}

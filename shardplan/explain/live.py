@@ -25,7 +25,7 @@ from shardplan.rewrite import Rewrites
 
 
 class LiveRecord(schema.Record):
-    """Overrides every field with a property."""
+    """A record whose fields are properties, each worked out from the solution when first read."""
 
     __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
 
@@ -40,7 +40,7 @@ class LiveRecord(schema.Record):
             return schema.Record(**{field.name: getattr(self, field.name) for field in fields})
 
     def argument_tree(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """The positional arguments, given something for each input."""
+        """Arrange one item for each input as the tree of the positional arguments."""
         leaves = inputs[len(self._program.traced.refs) :]
         return self._program.signature.skeleton.fill(leaves, bare=True)[0]
 

@@ -27,7 +27,7 @@ from shardplan.units import type_name
 
 
 def rewrites_of(solution: Solution) -> tuple[Rewrite, ...]:
-    """A pipeline comes first, then those that save the most memory."""
+    """Describe the plan's rewrites: a pipeline first, then those that save the most memory."""
     rewrites = solution.problem.rewrites
     if rewrites == rewrites.as_written():
         return ()
@@ -62,7 +62,7 @@ class _Reader:
         return self.graph.tensors[value].local_bytes(self.solution.decisions.tilings[value])
 
     def _bytes_if_kept(self, op: Op, value: int) -> int:
-        """Over all the trips of the backward scan that ``op`` runs in."""
+        """The bytes that ``value`` would take if kept for every trip of the backward scan."""
         copies = trips = 1
         for eqn in (site.eqn for site in sites(op)):
             trips *= trips_of(eqn)
@@ -89,7 +89,7 @@ class _Reader:
             )
 
     def offloaded(self) -> Iterator[Rewrite]:
-        """Only copies that the user's own program does not have."""
+        """Describe the copies to the host that the user's own program does not have."""
         graph, hardware = self.graph, self.solution.problem.hardware
         if inputs := [source for source, _ in self.rewrites.offloaded_state]:
             size = sum(self._local_bytes(graph.inputs[index].outs[0]) for index in inputs)
@@ -175,7 +175,7 @@ class _Reader:
         return max(map(self._local_bytes, parts), default=0)
 
     def _repeated_seconds(self, split: Split, candidate: Candidate) -> float:
-        """Of what each part does again: moving weights, adding up gradients, and further passes."""
+        """The time of what each part repeats: moving weights, adding gradients, further passes."""
         schedule, network = (
             self.solution.breakdown.schedule,
             self.solution.problem.cost_model.network,

@@ -92,7 +92,7 @@ def _sliced(graph: Graph, signature: OpSignature, ins: list[int]) -> Box | None:
 
 
 def _scattered(graph: Graph, signature: OpSignature, ins: list[int]) -> Box | None:
-    """The indices must be a grid in bounds: each batch dimension steps evenly in one column."""
+    """The box that a scatter writes, if its indices are a constant, even grid in bounds."""
     dims, (array, _, update) = Indexing.of(signature), signature.operands
     applies = signature.name == "scatter" and signature.params["update_jaxpr"] is not None
     indices = None if applies or dims.paired else _constant(graph, ins[1])

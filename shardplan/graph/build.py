@@ -33,7 +33,7 @@ def build_graph(
     out_pins: Sequence[Sharding | None],
     unreduced: Sequence[Axes] = (),
 ) -> Graph:
-    """``unreduced`` has, for each result, the axes over which it is returned as a partial sum."""
+    """Build the graph. ``unreduced`` has the axes over which each result stays a partial sum."""
     builder = Builder(Graph(mesh, Block(mesh, jaxpr=jaxpr)))
     graph = builder.graph
     for index, (var, pin) in enumerate(zip(jaxpr.invars, in_pins, strict=True)):

@@ -203,7 +203,7 @@ def _shard_map(site: _Site) -> None:
     in_pins, out_pins = eqn.params["pins"]
 
     def pinned(value: int, given: Sharding) -> int:
-        """``value``, held to the manual axes of ``given``; the free axes may follow them."""
+        """Constrain ``value`` to the manual axes of ``given``. The free axes may follow them."""
         dims = tuple(Dim(axes, is_open=bool(body.free)) for axes in given.tiling)
         idle = tuple(axis for axis in manual if body.free and axis not in flat(given.tiling))
         aval = builder.graph.avals[value]

@@ -89,7 +89,6 @@ def _primitives_by_stack(jaxpr: compat.Jaxpr, stacks: Stacks) -> dict[Stack, set
             stack, name = stacks.of(eqn) + around, eqn.primitive.name
             if name not in calls.WITH_BODIES:
                 found[stack].add(name)
-                continue
             for body in calls.bodies(eqn):
                 if (id(body), stack) not in seen:
                     seen.add((id(body), stack))

@@ -59,11 +59,11 @@ class Block:
     ops: list[Op] = field(default_factory=list)
     outs: list[int] = field(default_factory=list)
     ports: list[LinkOperand | None] = field(default_factory=list)
-    """Where each of ``outs`` goes."""
+    """The operand of a link that each of ``outs`` goes to."""
 
     @property
     def unbounded(self) -> bool:
-        """Whether it lies in a ``while`` of unknown length, which ``trips`` counts once."""
+        """Whether the block lies in a ``while`` of unknown length, which ``trips`` counts once."""
         return "unknown" in self.bases
 
 
@@ -73,11 +73,11 @@ class Control:
 
     bodies: list[Block] = field(default_factory=list)
     ports: list[LinkOperand | None] = field(default_factory=list)
-    """Where each operand goes."""
+    """The operand of a link that each operand of the operation goes to."""
     entering: list[Op] = field(default_factory=list)
     leaving: list[Op] = field(default_factory=list)
     trips: Trips | None = None
-    """Of a ``while``."""
+    """How often the body runs, if this is a ``while``."""
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ class Graph:
     tensors: list[Tensor] = field(default_factory=list)
     avals: list[Any] = field(default_factory=list)
     producer: list[Op | None] = field(default_factory=list)
-    """None for a literal."""
+    """The operation that makes each value, or None for a literal."""
     block: list[Block] = field(default_factory=list)
     root: list[int] = field(default_factory=list)
     """For each value, the one that it only renames as it crosses flattened calls, or itself."""

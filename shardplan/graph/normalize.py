@@ -55,7 +55,7 @@ def normalize(
     constraints: bool = True,
     platform: str | None = None,
 ) -> Jaxpr:
-    """``jaxpr`` with pins, and with the primitives that the planner looks through expanded.
+    """Turn the shardings in ``jaxpr`` into pins, and expand what the planner looks through.
 
     Args:
       inline_all: Drop custom derivatives and remat, for code that is never transformed.
@@ -126,7 +126,7 @@ class _Normalizer:
         return self.done[id(jaxpr)][1]
 
     def other(self, eqn: Eqn) -> list[Eqn]:
-        """An equation with no rewrite of its own: itself, or the first expansion that traces."""
+        """Expand an equation that has no rewrite of its own, or keep it if no expansion traces."""
         if (simpler := simplified(eqn)) is not None:
             body = _traced_like(eqn, simpler)
             if body is not None:  # it may hold the same primitive, so it is not walked again
@@ -155,7 +155,7 @@ class _Normalizer:
         return [calls.map_bodies(eqn, self.jaxpr)]
 
     def sharding(self, eqn: Eqn, pspec: PartitionSpec, atom: Any, view: Any = None) -> Sharding:
-        """``view`` is the mesh that ``pspec`` speaks of, if that is a reshape of the plan's."""
+        """Bind ``pspec`` to the plan's mesh. ``view`` is its own mesh, if that is a reshape."""
         where = f"{eqn.primitive.name} at {line_of(eqn) or 'an unknown line'}"
         if pspec.unreduced:
             raise ShardplanError(
@@ -198,7 +198,7 @@ class _Normalizer:
         return [self.pin(eqn, eqn.params["sharding"], source, pinned), *laid_out]
 
     def reshard(self, eqn: Eqn) -> list[Eqn]:
-        """It speaks only of Explicit axes; JAX itself puts one on Auto axes before a scatter.
+        """Pin a ``reshard`` on Explicit axes. JAX itself puts one on Auto axes before a scatter.
 
         One that leaves a sum unreduced is no pin either: the planner places the reductions.
         """
@@ -218,7 +218,7 @@ class _Normalizer:
         return eqns
 
     def slice(self, eqn: Eqn) -> list[Eqn]:
-        """An empty array is never sharded, so it must not be cut from one that is."""
+        """Make an empty slice a constant: it is never sharded, though its operand may be."""
         aval = eqn.outvars[0].aval
         if 0 in aval.shape and isinstance(aval.dtype, np.dtype):
             return self.expand(eqn.replace([]), lambda: lax.full(aval.shape, 0, aval.dtype))
@@ -296,7 +296,7 @@ class _Normalizer:
         return self.with_own_derivative(eqn, functools.partial(eqn.primitive.impl, **eqn.params))
 
     def twins(self, eqn: Eqn) -> list[Eqn]:
-        """A step on bits, from a planned function that this one calls."""
+        """Expand a step on bits, which comes from a planned function that this one calls."""
         return self.with_own_derivative(eqn, functools.partial(eqn.primitive.impl, **eqn.params))
 
     def with_own_derivative(self, eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:

@@ -23,7 +23,7 @@ from shardplan.jaxprs.rebuild import liveness
 _PIECEMEAL = ("slice", "split", "pad")
 
 rotate_p = compat.Primitive("rotate")
-"""Along ``dim``, the ``length`` elements from position ``first`` on, wrapping around."""
+"""Reads ``length`` elements along ``dim`` from position ``first`` on, wrapping around."""
 
 
 def _rotated(x: Any, *, dim: int, first: int, length: int) -> Any:
@@ -63,11 +63,11 @@ class _Part(NamedTuple):
 
 
 Writers = Mapping[int, Eqn]
-"""By the ``id`` of a variable, the slice, split or pad that gives it."""
+"""The slice, split or pad that makes each variable, by the variable's ``id``."""
 
 
 def with_rolls(eqns: list[Eqn], results: Sequence[Any]) -> list[Eqn]:
-    """``eqns`` with each roll as one equation, and without the pieces that only it read."""
+    """Make one equation of each roll, and drop the pieces that nothing else reads."""
     writers = {id(v): eqn for eqn in eqns if eqn.primitive.name in _PIECEMEAL for v in eqn.outvars}
     joined = [_as_roll(eqn, writers) or eqn for eqn in eqns] if writers else eqns
     if all(new is old for new, old in zip(joined, eqns)):
@@ -77,7 +77,7 @@ def with_rolls(eqns: list[Eqn], results: Sequence[Any]) -> list[Eqn]:
 
 
 def _as_roll(eqn: Eqn, writers: Writers) -> Eqn | None:
-    """If every part of the result is a range of one array, shifted by the same amount."""
+    """Make ``eqn`` a roll, if all its parts are ranges of one array, shifted alike."""
     if eqn.primitive.name == "concatenate":
         parts = _joined(eqn)
     elif eqn.primitive.name == "add_any":

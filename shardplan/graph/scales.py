@@ -28,7 +28,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
 
 
 def safe_scales(graph: Graph, signature: OpSignature, ins: list[int]) -> frozenset[int]:
-    """The positions of the operands of a ``mul`` or a ``div`` that are such constants."""
+    """The operands of a ``mul`` or a ``div`` that are constants which may scale a partial sum."""
     dtype = signature.results[0].dtype
     return frozenset(
         position

@@ -24,7 +24,7 @@ def count_trips(graph: Graph) -> None:
 
 
 def _count_within(graph: Graph, block: Block, factor: int, used: tuple[int, ...]) -> None:
-    """``used`` is the user's statement that a loop around ``block`` has taken."""
+    """Count the loops in ``block``. ``used`` is the ``sp.expect`` that an outer loop has taken."""
     for op in block.ops:
         if op.control is None:
             continue
@@ -78,7 +78,7 @@ def _expression(graph: Graph, slots: dict[int, int], value: int) -> Expression:
 
 
 def _whole_number(held: Any) -> int | None:
-    """A literal or a closed-over scalar, if it is one. Floats count exactly in whole steps, too."""
+    """The value of a literal or a closed-over scalar, if that is a whole number."""
     number = getattr(held, "val", held)
     try:
         return None if np.iscomplexobj(number) or int(number) != number else int(number)

@@ -23,7 +23,7 @@ _MOST_ROWS = 20
 
 
 def diff(old: Record, new: Record) -> Text:
-    """Empty if nothing but source lines differs."""
+    """Describe what differs between two plans, or return no text if only source lines do."""
     sections = {
         "Setting": _setting(old, new),
         "Predicted cost": _cost(old, new),
@@ -85,7 +85,7 @@ def _ports(old: Sequence[BoundaryArray], new: Sequence[BoundaryArray]) -> Iterat
 
 
 def _collectives(old: Record, new: Record) -> Iterator[str]:
-    """Compared without their lines, which any edit above them shifts."""
+    """Yield the collectives that differ. Lines are ignored, since any edit above shifts them."""
     totals: Counter[Any] = Counter()
     sources: dict[tuple[Any, int], dict[str, None]] = {}
     for sign, record in ((-1, old), (1, new)):

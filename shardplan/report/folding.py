@@ -34,7 +34,7 @@ def fold_paths(paths: Iterable[str]) -> list[str]:
 
 
 def _fold_tree(paths: Sequence[Parts]) -> tuple[Parts, ...]:
-    """Keys with the same things below them become one."""
+    """Fold paths into patterns, by joining the keys that have the same things below them."""
     below = {
         key: _fold_tree([path[1:] for path in group])
         for key, group in grouped(filter(None, paths), lambda path: path[0]).items()
@@ -45,12 +45,12 @@ def _fold_tree(paths: Sequence[Parts]) -> tuple[Parts, ...]:
 
 
 def _merge(patterns: Sequence[Parts]) -> Parts:
-    """Patterns that end alike, as one: the state and its optimizer's moments, say."""
+    """Join patterns that end alike, such as those of the state and its optimizer's moments."""
     if len(patterns) == 1:
         return patterns[0]
-    room = min(map(len, patterns)) - 1
-    tail = min(room, _shared([p[::-1] for p in patterns]))
-    head = min(room - tail, _shared(patterns))
+    longest = min(map(len, patterns)) - 1
+    tail = min(longest, _shared([p[::-1] for p in patterns]))
+    head = min(longest - tail, _shared(patterns))
     middles = ["/".join(p[head : len(p) - tail]) for p in patterns]
     first = patterns[0]
     return (*first[:head], "{" + ",".join(middles) + "}", *first[len(first) - tail :])
@@ -101,7 +101,7 @@ def _spans(numbers: Sequence[int]) -> Iterator[str]:
 
 
 def brief(paths: Iterable[str]) -> str:
-    """``paths`` folded into about a line. Those at the end that do not fit are only counted."""
+    """Fold ``paths`` into about a line. Those at the end that do not fit are only counted."""
     paths = list(dict.fromkeys(paths))
     shown = len(paths)
     while True:
@@ -113,7 +113,7 @@ def brief(paths: Iterable[str]) -> str:
 
 
 def without_numbers(text: str) -> str:
-    """``text`` with a star for each layer number in its paths."""
+    """Replace each layer number in the paths of ``text`` by a star."""
     return _NUMBER_IN_A_PATH.sub(r"\1*", text)
 
 
@@ -145,7 +145,7 @@ class Traffic:
 
 
 def fold_collectives(collectives: Iterable[Collective]) -> list[Traffic]:
-    """Most expensive first."""
+    """Group collectives by kind, axes, line and cause, the most expensive first."""
     groups = grouped(collectives, lambda c: (c.kind, c.axes, c.source, without_numbers(c.reason)))
     rows = [
         Traffic(
@@ -166,7 +166,7 @@ def fold_collectives(collectives: Iterable[Collective]) -> list[Traffic]:
 
 
 def fold_live(contents: Iterable[Live]) -> list[tuple[Live, int]]:
-    """Totals, and how many arrays each stands for. Largest first."""
+    """Add up similar live arrays, largest first. Each total comes with its number of arrays."""
     groups = grouped(contents, lambda live: (live.label.rpartition(" ")[2], live.source))
     rows = []
     for (kind, _), group in groups.items():

@@ -14,7 +14,7 @@ _MOST_NAMED = 5
 
 
 class LimitError(ShardplanError, AssertionError):
-    """A test runner counts it as a failure, not as an error."""
+    """Raised when a plan exceeds a limit. A test runner counts it as a failure, not an error."""
 
 
 def assert_at_most(record: Record, limits: dict[str, float | str | None]) -> None:
@@ -37,7 +37,7 @@ def _read(name: str, limit: float | str) -> float:
 
 
 def _excess(record: Record, name: str, limit: float) -> Iterator[str]:
-    """Nothing, or the figure that is over its limit and what is most to blame."""
+    """If a figure is over its limit, yield it and what is most to blame."""
     culprits = record.collectives
     if name == "collective_bytes":
         culprits = tuple(c for c in culprits if c.wire_bytes > limit)

@@ -39,9 +39,9 @@ class LogicalRules:
         unruled: Sequence[str],
     ) -> None:
         self.rules = tuple(rules)
-        """For ``nn.logical_axis_rules`` or ``nnx.logical_axis_rules``."""
+        """The table, for ``nn.logical_axis_rules`` or ``nnx.logical_axis_rules``."""
         self.cost = cost
-        """Predicted, for the function as it is written, propagated under these rules."""
+        """The predicted cost of the function as it is written, propagated under these rules."""
         self._comments = _comments(cost, plan, held, unruled) + _changes(present, rules)
 
     def to_python(self) -> str:
@@ -50,7 +50,7 @@ class LogicalRules:
         return Text(f"{self._comments}logical_axis_rules = (\n{rows})\n")
 
     def to_yaml(self) -> str:
-        """The same, as MaxText's configuration has it."""
+        """The rules as YAML, in the form of MaxText's configuration."""
         rows = "".join(f"  - {json.dumps([name, axes_of(axes)])}\n" for name, axes in self.rules)
         return Text(f"{self._comments}logical_axis_rules:\n{rows}")
 
@@ -66,7 +66,7 @@ def _source(entry: MeshAxes) -> str:
 
 
 def _changes(present: Sequence[Rule], rules: Sequence[Rule]) -> str:
-    """A real table has dozens of rules, of which few change."""
+    """Write a comment that names the rules which differ from those in force."""
     before, after = ([(name, axes_of(axes)) for name, axes in each] for each in (present, rules))
     if not before:
         return ""

@@ -48,7 +48,7 @@ class Outcome:
 
     @property
     def rank(self) -> tuple[float, float, float]:
-        """Lower is better."""
+        """A key that sorts the best outcome first."""
         if self.cost is None:
             return math.inf, 0, 0
         return -(self.throughput or 0), self.cost.seconds, self.cost.peak_memory
@@ -129,7 +129,7 @@ def _figures(outcome: Outcome, has_rate: bool) -> list[str]:
 
 
 def _notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    """The edges of what can be planned, and what the predictions assume."""
+    """Yield notes on the largest and smallest settings with a plan, and on what is assumed."""
     planned = [outcome for outcome in outcomes if outcome.cost is not None]
     if not planned:
         return
@@ -148,7 +148,7 @@ def _notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 
 def _cells(outcomes: Sequence[Outcome]) -> list[list[str]]:
-    """With the headings first. A row without a plan has only its settings."""
+    """The table's cells, with the headings first. A row without a plan has only its settings."""
     has_rate = _by_throughput(outcomes)
     return [[*map(printable, outcomes[0].point), *_headings(outcomes)]] + [
         [*(printable(_label(value)) for value in o.point.values()), *_figures(o, has_rate)]
@@ -188,7 +188,7 @@ def to_csv(outcomes: Sequence[Outcome]) -> str:
 
 
 def _csv_cell(value: Any) -> str | float:
-    """A leading apostrophe tells a spreadsheet that a cell is text."""
+    """Format a value for CSV. A leading apostrophe tells a spreadsheet that a cell is text."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     text = _label(value).encode(errors="backslashreplace").decode()

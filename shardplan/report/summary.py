@@ -31,7 +31,7 @@ class PortRow(NamedTuple):
     type: str
     spec: str
     bytes: int
-    """Of all of them, on each device."""
+    """The bytes of all these arrays on each device."""
     arrays: int
     first: BoundaryArray
 
@@ -54,7 +54,7 @@ def memory_limit(record: Record) -> float:
 
 
 def verdict(record: Record) -> list[Verdict]:
-    """All of it is predicted, for one device and one call."""
+    """The report's main figures. All are predicted, for one device and one call."""
     cost, limit = record.cost, memory_limit(record)
     time = f"compute {format_seconds(cost.compute_seconds)}, "
     if record.collectives:
@@ -83,20 +83,20 @@ def verdict(record: Record) -> list[Verdict]:
 
 
 def _memory_kinds(record: Record) -> list[Verdict]:
-    """For a step with a backward pass, or one that uses the host."""
+    """The rows on what is in memory, for a step that has a backward pass or uses the host."""
     kinds, on_host, rows = record.memory.kinds, record.cost.host_memory, []
     if kinds and (kinds.gradients or kinds.activations):
         rows.append(Verdict("At that peak", "", kinds_line(kinds)))
     if on_host:
-        room = record.hardware.host_memory
-        over = room is not None and on_host > room
-        detail = f"of {format_bytes(room)} for each device" if room else "for each device"
+        limit = record.hardware.host_memory
+        over = limit is not None and on_host > limit
+        detail = f"of {format_bytes(limit)} for each device" if limit else "for each device"
         rows.append(Verdict("On the host", format_bytes(on_host), detail, over))
     return rows
 
 
 def _pipeline(record: Record) -> list[Verdict]:
-    """Every stage runs the same program, and so needs the same memory."""
+    """The row that describes a pipeline, if there is one. All stages need the same memory."""
     if (pipeline := record.rewrites.pipeline) is None:
         return []
     devices = math.prod(size for _, size in record.header.mesh) // pipeline.stages
@@ -121,9 +121,9 @@ def _together(record: Record) -> list[Verdict]:
 
 
 def main_rewrites(record: Record, most: int) -> list[Rewrite]:
-    """The largest of each kind, then the largest of the rest, in their order."""
-    leaders = [group[0] for group in grouped(record.changes, lambda each: each.kind).values()]
-    chosen = sorted(record.changes, key=lambda each: each not in leaders)[:most]
+    """Pick the largest rewrite of each kind, then the largest of the rest, in their order."""
+    firsts = [group[0] for group in grouped(record.changes, lambda each: each.kind).values()]
+    chosen = sorted(record.changes, key=lambda each: each not in firsts)[:most]
     return [each for each in record.changes if each in chosen]
 
 
@@ -155,7 +155,7 @@ def _search(record: Record) -> list[Verdict]:
 
 
 def _is_same_plan(a: Cost, b: Cost) -> bool:
-    """Meshes that only name the same groups of devices differently give equal figures."""
+    """Whether two costs are equal, as on meshes that only name the same devices differently."""
     figures = ("seconds", "flops", "wire_bytes", "peak_memory")
     return all(math.isclose(getattr(a, f), getattr(b, f), rel_tol=_SAME) for f in figures)
 
@@ -165,7 +165,7 @@ def unsearched(questions: Sequence[str]) -> str:
 
 
 def no_waste(record: Record) -> str:
-    """The checks find known kinds of waste. Only a search shows that a plan is near the best."""
+    """Say that no waste was found, and suggest a search if that might still gain."""
     cost = record.cost
     may_gain = record.search is None and cost.seconds > 1.1 * cost.compute_seconds
     hint = " With fewer pins, search=True may find a faster plan." if may_gain else ""

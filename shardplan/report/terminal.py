@@ -31,7 +31,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 def render(
     record: Record, *, full: bool = False, verdict: Sequence[Verdict] = ()
 ) -> RenderableType:
-    """A ``verdict`` takes the place of the plan's own, as in an audit."""
+    """Render the whole report. A ``verdict`` replaces the plan's own, as in an audit."""
     sections = (_findings, _rewrites, _shardings, _collectives, _peak)
     top = _verdict(record, verdict or summary.verdict(record))
     return Group(*top, *(part for section in sections for part in section(record, full)))
@@ -47,7 +47,7 @@ def plain(renderable: RenderableType, width: int = PLAIN_WIDTH) -> str:
 
 
 def _text(content: str, style: str = "") -> Text:
-    """Users' names are shown as they are: never as markup, nor as commands to the terminal."""
+    """Make text that is shown as it is: never as markup, nor as commands to the terminal."""
     return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], content), style)
 
 
@@ -123,8 +123,8 @@ def _rewrites(record: Record, full: bool) -> Iterator[RenderableType]:
 def _shardings(record: Record, full: bool) -> Iterator[RenderableType]:
     rows = summary.port_rows(record, full=full)
     largest = sorted(rows, key=lambda row: -row.bytes)
-    leaders = [group[0] for group in grouped(largest, _argument).values()]
-    largest.sort(key=lambda row: row not in leaders[: _MOST_SHARDINGS // 2])
+    firsts = [group[0] for group in grouped(largest, _argument).values()]
+    largest.sort(key=lambda row: row not in firsts[: _MOST_SHARDINGS // 2])
     hidden = set() if full else set(largest[_MOST_SHARDINGS:])
     shown = [row for row in rows if row not in hidden]
     yield _heading("Shardings", "bytes on each device; * is pinned")
@@ -137,7 +137,7 @@ def _argument(row: PortRow) -> str:
 
 
 def _under_prefixes(rows: Sequence[PortRow]) -> Iterator[tuple[str, PortRow | None]]:
-    """A long start that several paths share becomes a line above them."""
+    """Yield the rows, with a long start that several paths share as a line above them."""
     for group in grouped(rows, _argument).values():
         prefix = shared_directory([row.paths for row in group])
         below = [row for row in group if row.paths.startswith(prefix) and " " not in row.paths]
@@ -149,12 +149,12 @@ def _under_prefixes(rows: Sequence[PortRow]) -> Iterator[tuple[str, PortRow | No
 
 
 def _aligned(entries: Sequence[tuple[str, PortRow | None]]) -> Iterator[Text]:
-    """Columns, in which a path that is too long gets a line of its own and is never cut."""
+    """Align rows in columns. A path that is too long gets a line of its own and is never cut."""
     rows = [row for _, row in entries if row]
     types = max((len(row.type) for row in rows), default=0)
     specs = max((len(row.spec) + 1 for row in rows), default=0)
-    room = PLAIN_WIDTH - types - specs - len("      1023.0 MiB  ")
-    names = max((len(name) for name, row in entries if row and len(name) <= room), default=0)
+    available = PLAIN_WIDTH - types - specs - len("      1023.0 MiB  ")
+    names = max((len(name) for name, row in entries if row and len(name) <= available), default=0)
     for name, row in entries:
         if row is None or len(name) > names:
             yield _text(f"  {name}")

@@ -27,7 +27,7 @@ def mesh_name(sizes: Iterable[tuple[str, int]]) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for line breaks and control characters."""
+    """Escape the line breaks and control characters in ``text``."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

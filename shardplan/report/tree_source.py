@@ -27,7 +27,7 @@ from shardplan.report.text import literal
 
 Key = str | int
 Tree = tuple[Sequence[Node], Iterable[str]]
-"""Its nodes, and the source of each leaf."""
+"""The nodes of a tree, and the source of each leaf."""
 
 _WIDTH, _SHORT = 100, 60
 _LONGEST_PERIOD = 8
@@ -71,7 +71,7 @@ def assignments(trees: Mapping[str, Tree]) -> str:
 
 
 def tuple_of(items: Iterable[str]) -> str:
-    """On one line if it is short, and otherwise with several items on each."""
+    """Write a tuple on one line if it is short, and otherwise with several items on each."""
     rows, items = [""], list(items)
     for item in items:
         if rows[-1] and len(rows[-1]) + len(item) > _SHORT:
@@ -116,7 +116,7 @@ class _Writer:
         return "\n\n".join(lines)
 
     def _text(self, tree: _Subtree, indent: int, used: int) -> str:
-        """``used`` columns of its first line are taken, besides the indentation."""
+        """Write a subtree, or its name. ``used`` columns are taken, besides the indentation."""
         return self._names.get(tree) or self._whole(tree, indent, used)
 
     def _whole(self, tree: _Subtree, indent: int, used: int) -> str:

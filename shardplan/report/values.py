@@ -61,7 +61,7 @@ class Values:
 
     @cached_property
     def rows(self) -> list[Value]:
-        """One for each row of the listing."""
+        """List a value for each row of the listing."""
         record, listing = self._record, self._listing
         paths = {port.value: port.path for port in record.inputs + record.outputs}
         shardings = list(map(sharding_reader(record.header.mesh), listing.shardings))

@@ -21,7 +21,7 @@ class Rewrites:
     """Whether a primitive with no rule is planned through the function that it lowers to."""
     unflattens: bool = False
     lanes: tuple[tuple[int, int], ...] = ()
-    """For some scans with independent trips: its place among all scans, and its lanes."""
+    """Pairs of a scan's position among all scans and the number of lanes that it runs in."""
     microbatches: Split | None = None
     ignores_checkpoints: bool = False
     residuals: tuple[Residuals, ...] = ()
@@ -50,7 +50,7 @@ class Rewrites:
         return ", ".join(words + ["lanes"] * bool(self.lanes)) or "as written"
 
     def as_written(self) -> Rewrites:
-        """Without those that trade time for memory or for traffic."""
+        """Return these rewrites without those that trade time for memory or for traffic."""
         return replace(
             self,
             microbatches=None,

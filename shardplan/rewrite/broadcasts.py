@@ -4,6 +4,8 @@ Outside the loop a causal mask is an array as large as the scores. Inside, its r
 
     m:[B,S,S] = broadcast t:[S,S]               ->     scan(lambda t, x: m = broadcast t; ...) t x
     scan(lambda m, x: ...) m x
+
+The broadcast outside stays behind, for dead-code elimination.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from shardplan.jaxprs.rebuild import rebuilt
 
 
 class BroadcastSinker:
-    """Takes equations in order. The broadcasts stay behind, for dead-code elimination."""
+    """Moves broadcasts into the loops that read them. It must be given the equations in order."""
 
     def __init__(self) -> None:
         self._broadcasts: dict[Var, Eqn] = {}
@@ -34,7 +36,7 @@ class BroadcastSinker:
         return eqn
 
     def _with_broadcasts(self, eqn: Eqn, constants: int) -> Eqn:
-        """``eqn``, with the broadcasts that make its first operands moved into its body."""
+        """Move into the body of ``eqn`` the broadcasts that make its first operands."""
         found = {
             position: self._broadcasts[atom]
             for position, atom in enumerate(eqn.invars[:constants])

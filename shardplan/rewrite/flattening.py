@@ -48,7 +48,7 @@ class _Region:
         return tuple(new for dim in flat_dims for new in range(starts[dim], starts[dim + 1]))
 
     def shape(self, flat: Shape) -> Shape:
-        """A flat dimension of size one is broadcast, and so are all that it becomes."""
+        """Unflatten a shape. A flat dimension of size one becomes several of size one."""
         return tuple(n if size > 1 else 1 for size, sizes in zip(flat, self.groups) for n in sizes)
 
 
@@ -101,7 +101,7 @@ def _is_plain_reshape(op: Op) -> bool:
 
 
 def _groups(before: Shape, after: Shape) -> Groups:
-    """Empty unless every new dimension is a run of old ones."""
+    """Group the dimensions that a reshape merges. Return no groups if it also splits one."""
     left, groups = [size for size in before if size != 1], []
     for size in after:
         sizes: list[int] = []
@@ -127,7 +127,7 @@ def _regions(graph: Graph, flattenings: Sequence[tuple[Op, Groups]]) -> Iterator
 
 
 def _grow(graph: Graph, readers: dict[int, list[Op]], region: _Region, start: int) -> bool:
-    """Add all that is connected to ``start``. False if something needs the flat shape."""
+    """Add all that is connected to ``start``, and return whether it can all be unflattened."""
     pending = [start]
     while pending:
         value = graph.root[pending.pop()]
@@ -162,7 +162,7 @@ def _joined_by_writer(op: Op, region: _Region) -> list[int] | None:
 
 
 def _joined_by_reader(op: Op, region: _Region) -> list[int] | None:
-    """The same for an operand."""
+    """The values that must be unflattened with an operand of ``op``, or None if it cannot be."""
     signature = op.signature
     if _is_elementwise(op):
         return op.ins + op.outs

@@ -32,7 +32,7 @@ from shardplan.sharding.axes import Tiling, count, split
 
 
 def scans_of(jaxpr: Jaxpr) -> list[Eqn]:
-    """All its scans. Plans refer to them by their place in this list."""
+    """List the scans at every depth. Plans refer to them by their position in this list."""
     return [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "scan"]
 
 

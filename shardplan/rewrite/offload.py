@@ -40,7 +40,7 @@ def optimizer_state(jaxpr: Jaxpr, state: Pairs) -> list[tuple[int, int]]:
 
 
 def with_state_on_host(jaxpr: Jaxpr, state: Pairs) -> Jaxpr:
-    """``jaxpr`` with these inputs and outputs in the host's memory."""
+    """Move these inputs and outputs of ``jaxpr`` to the host's memory."""
     # The search prices the values of unrolled layers by their variables.
     flat = inlined(jaxpr, checkpoints=False, renames=False)
     invars, outvars = list(flat.invars), list(flat.outvars)
@@ -66,7 +66,7 @@ def with_state_on_host(jaxpr: Jaxpr, state: Pairs) -> Jaxpr:
 
 
 def _one_weight_at_a_time(jaxpr: Jaxpr, state: Collection[Var]) -> list[Eqn]:
-    """The equations, with each one after the last of the ``state`` that it depends on is fetched.
+    """Sort the equations by the last array of ``state`` that each has to wait for.
 
     The arrays are fetched in the order in which the results need them, those that need most first.
     """

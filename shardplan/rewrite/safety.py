@@ -110,18 +110,18 @@ def _reason(eqn: Eqn, change: Change) -> tuple[str, str] | None:
 
 
 def _is_mapped_in_turn(eqn: Eqn) -> bool:
-    """Whether it is a foreign call that ``vmap`` runs on one lane after another."""
+    """Whether ``eqn`` is a foreign call that ``vmap`` runs on one lane after another."""
     is_foreign = eqn.primitive.name == "ffi_call"
     return is_foreign and eqn.params["vmap_method"] in ("sequential", "sequential_unrolled")
 
 
 def _holds_loop(eqn: Eqn) -> bool:
-    """Whether it is a ``while`` loop, or a kernel that has one."""
+    """Whether ``eqn`` is a ``while`` loop, or a kernel that has one."""
     if eqn.primitive.name in calls.WITH_BODIES:
         return eqn.primitive.name == "while"
     return any(inner.primitive.name == "while" for inner in eqns_within(eqn))
 
 
 def _is_jaxs_own(call: Eqn) -> bool:
-    """JAX's forward rules, such as that of ``relu``, treat each lane by itself."""
+    """Whether JAX wrote the call's rule, as for ``relu``. Those treat each lane by itself."""
     return call.primitive.name == "custom_jvp_call" and compat.is_from_jax(call)

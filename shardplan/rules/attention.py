@@ -38,7 +38,7 @@ def _flops(signature: OpSignature, local: LocalShapes) -> float:
 def attention_flops(
     *shapes: Shape, lengths: tuple[int, int], is_causal: bool, window: int, is_backward: bool
 ) -> float:
-    """Two products forward and five backward, over the keys that a mask or a window leaves.
+    """Count two products forward and five backward, over the keys that are not masked.
 
     ``shapes`` are the query's, the key's and the value's. A ``window`` of 0 stands for none.
     """
@@ -49,13 +49,13 @@ def attention_flops(
 
 
 def _mean_keys(queries: int, window: float) -> float:
-    """Each query sees the keys up to its own place, and at most ``window`` of them."""
+    """The mean number of keys that a causal query sees, with at most ``window`` each."""
     window = min(window, queries)
     return window - window * window / (2 * queries)
 
 
 def _drops_out(signature: OpSignature) -> bool:
-    """cuDNN draws its dropout by place in the array, so other shapes would get another mask."""
+    """Whether the call has dropout, whose mask cuDNN would draw differently on a shard."""
     return bool(signature.params.get("dropout_rate"))
 
 

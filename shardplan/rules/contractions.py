@@ -76,7 +76,7 @@ def extended_dot(signature: OpSignature) -> Rule:
 
 
 def _ragged_dot_flops(signature: OpSignature, local: LocalShapes) -> float:
-    """Each row meets one group."""
+    """Count the FLOPs of a ragged product, in which each row meets one group."""
     numbers = signature.params["ragged_dot_dimension_numbers"]
     (_, summed), (_, batch) = numbers.dot_dimension_numbers
     shared = (*summed, *batch, *numbers.rhs_group_dimensions)

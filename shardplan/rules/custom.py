@@ -79,7 +79,7 @@ def takes_user_rule(signature: OpSignature) -> bool:
 
 
 def written_rule(signature: OpSignature, text: str) -> Rule:
-    """A rule of our own, in the user's notation."""
+    """Parse a built-in rule that is written in the notation of :func:`register_rule`."""
     return replace(_fit(_parse(signature.name, text), signature), origin="built-in")
 
 

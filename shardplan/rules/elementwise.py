@@ -23,7 +23,7 @@ _TRANSCENDENTAL = """
     tan tanh
 """
 _ITERATIVE = "igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta"
-"""These loop until every element has converged, and XLA would ask all devices in each trip."""
+"""The primitives that loop until all elements converge. XLA would ask all devices each trip."""
 
 _FUSED = Traits(fusion=FusionClass.ELEMENTWISE, folds_constants=True)
 _SAME_ARRAY = replace(_FUSED, same_array=True, reversed_dims=same_dims, linear_in=((0,),))

@@ -17,7 +17,7 @@ def ragged_dims(signature: OpSignature) -> dict[int, int]:
 
 
 def filled_shares(signature: OpSignature, local: Callable[[int], Shape]) -> dict[int, float]:
-    """For the same tensors, the share that is in use on the busiest device, if a fill is stated.
+    """The share of each ragged tensor in use on the busiest device, if a fill is stated.
 
     The rows in use come first, so where the ragged dimension is sharded the first shards are full.
     """

@@ -26,7 +26,7 @@ _LONGEST_TEXT = 500
 
 
 def formula(name: str, given: Any, factors: Collection[str]) -> Formula:
-    """From text, a function or a number. It is tried at once, so that a mistake shows here."""
+    """Make a formula of text, a function or a number, and try it so that a mistake shows now."""
 
     def error(cause: str) -> ShardplanError:
         return ShardplanError(
@@ -55,7 +55,7 @@ def formula(name: str, given: Any, factors: Collection[str]) -> Formula:
 
 
 def _call(fn: Callable[..., Any], sizes: Mapping[str, int]) -> Any:
-    """With the sizes that it names, or with all as a mapping if its one parameter is no factor."""
+    """Call ``fn`` with the sizes it names, or with a mapping if its one parameter is no factor."""
     parameters = inspect.signature(fn).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return fn(**sizes)
@@ -65,7 +65,7 @@ def _call(fn: Callable[..., Any], sizes: Mapping[str, int]) -> Any:
 
 
 def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> float:
-    """Only numbers, factors and arithmetic: the text is never run as Python."""
+    """Evaluate numbers, factors and arithmetic. The text is never run as Python."""
     match node:
         case ast.Constant(value=int() | float() as number):
             return float(number)

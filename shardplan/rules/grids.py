@@ -27,7 +27,7 @@ class Walk(NamedTuple):
 
     axis: int
     size: int
-    """Into how many runs at most."""
+    """The most runs that its steps can be divided into."""
     dims: tuple[int | None, ...]
     """The dimension that it walks in each operand and result."""
 
@@ -58,7 +58,7 @@ def independent_walks(signature: OpSignature) -> list[Walk]:
 
 
 def walk_along(signature: OpSignature, axis: int, *, other_uses: bool = False) -> Walk | None:
-    """The first condition. With ``other_uses``, index maps may also compute on the step."""
+    """Check the module's first condition. With ``other_uses``, index maps may compute on steps."""
     mapping = signature.params["grid_mapping"]
     steps = size = mapping.grid[axis]
     if not isinstance(steps, int):
@@ -132,7 +132,7 @@ def reads_position(params: dict[str, Any], axis: int) -> bool:
 
 
 def _starts_afresh(params: dict[str, Any], axis: int) -> bool:
-    """The fourth condition, for an axis that is not declared parallel."""
+    """Whether no step along ``axis`` reads what an earlier one wrote: the fourth condition."""
     mapping, kernel = params["grid_mapping"], params["jaxpr"]
     inputs = mapping.num_index_operands + mapping.num_inputs
     if any(_is_written(kernel, ref) for ref in kernel.invars[:inputs]):
@@ -143,7 +143,7 @@ def _starts_afresh(params: dict[str, Any], axis: int) -> bool:
 
 
 def _is_written(jaxpr: Jaxpr, ref: Any) -> bool:
-    """Unless every use of ``ref`` is seen to be a read."""
+    """Whether ``jaxpr`` may write ``ref``. Any use that is not plainly a read counts."""
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
         for index in (i for i, atom in enumerate(eqn.invars) if atom is ref):
@@ -181,7 +181,7 @@ def _is_reset(jaxpr: Jaxpr, ref: Any, inner: list[int]) -> bool:
 
 
 def _first_step_of(jaxpr: Jaxpr, index: Any) -> int | None:
-    """``n``, if the branch ``index`` is ``program_id(n) == 0``."""
+    """Return ``n`` if the branch ``index`` is ``program_id(n) == 0``, and otherwise None."""
     makers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
     for name in ("convert_element_type", "eq", "program_id"):
         eqn = makers.get(id(index))

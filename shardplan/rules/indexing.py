@@ -16,7 +16,7 @@ SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 
 
 def has_zero(dtype: Any) -> bool:
-    """The type of MX scales holds only powers of two."""
+    """Whether ``dtype`` can hold zero. That of MX scales holds only powers of two."""
     return dtype != jnp.float8_e8m0fnu
 
 
@@ -110,7 +110,7 @@ def scatter(signature: OpSignature) -> Rule:
 
 
 def _has_narrow_starts(signature: OpSignature) -> bool:
-    """Under ``vmap`` JAX clamps the starts in their own type, which the array's size may exceed."""
+    """Whether the array's size exceeds the starts' type, in which ``vmap`` makes JAX clamp them."""
     starts = signature.operands[len(signature.operands) - len(signature.operands[0].shape) :]
     return any(start.itemsize < 4 for start in starts)
 

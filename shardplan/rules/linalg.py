@@ -18,7 +18,7 @@ _DIRECT = _ON_VECTORS | names("""
 
 
 def _flops(signature: OpSignature, local: LocalShapes) -> float:
-    """About the largest array times the shorter side of a matrix."""
+    """Estimate the FLOPs as the size of the largest array times the shorter side of a matrix."""
     return max(map(math.prod, local.shapes)) * min(signature.operands[0].shape[-2:])
 
 

@@ -31,7 +31,7 @@ _LINEAR_IN_FIRST = names(
 
 
 def linear_in(name: str, operands: Sequence[Any], results: Sequence[Any]) -> list[Positions]:
-    """Each way in which a primitive is linear, given the dtypes of its operands and results."""
+    """List the sets of operands that a primitive is linear in, for these dtypes."""
     if not results or not all(map(adds_up, results)):
         return []
 
@@ -41,8 +41,8 @@ def linear_in(name: str, operands: Sequence[Any], results: Sequence[Any]) -> lis
             return jnp.issubdtype(dtype, jnp.inexact)
         return dtype == results[0] and not TRAITS[name].rounds_integers
 
-    ways = _ways(name, len(operands), len(results))
-    return [way for way in ways if all(stays_a_sum(operands[k]) for k in way)]
+    linear = _linear_operands(name, len(operands), len(results))
+    return [each for each in linear if all(stays_a_sum(operands[k]) for k in each)]
 
 
 def deferrable_positions(signature: OpSignature) -> list[Positions]:
@@ -58,7 +58,7 @@ def deferrable_positions(signature: OpSignature) -> list[Positions]:
         return [tuple(range(len(operands)))] if passes else []
     if not TRAITS[signature.name].linear_in:
         return []
-    return [way for way in linear_in(signature.name, operands, results) if _is_safe(signature, way)]
+    return [at for at in linear_in(signature.name, operands, results) if _is_safe(signature, at)]
 
 
 def adds_up(dtype: Any) -> bool:
@@ -79,7 +79,7 @@ def is_safe_scale(name: str, scalar: complex, dtype: Any) -> bool:
     return shrinks and (may_reorder(dtype) or is_exact)
 
 
-def _ways(name: str, operands: int, results: int) -> Sequence[Positions]:
+def _linear_operands(name: str, operands: int, results: int) -> Sequence[Positions]:
     every = tuple(range(operands))
     if name in _LINEAR_IN_ALL:
         return [every]

@@ -23,7 +23,7 @@ def walks(signature: OpSignature) -> list[Walk]:
 
 
 def _flops(signature: OpSignature, local: LocalShapes) -> float:
-    """The author's estimate, or the body's products at every step that no mask skips."""
+    """Count a kernel's FLOPs by its author's estimate, or else by the products in its body."""
     params, library = signature.params, pallas_ops.library(signature)
     if library == pallas_ops.PAGED:
         return pallas_ops.paged_flops(signature) / local.devices
@@ -42,7 +42,7 @@ def _flops_unknown(signature: OpSignature) -> bool:
 
 
 def _ragged_dims(signature: OpSignature) -> dict[int, int]:
-    """An author's estimate is for the whole buffer, however few steps the data calls for."""
+    """The ragged dimensions, if FLOPs come from an estimate, which counts the whole buffer."""
     return open_ended_dims(signature) if signature.params["cost_estimate"] else {}
 
 

@@ -106,7 +106,7 @@ def share_run(signature: OpSignature) -> float:
 
 
 def paged_flops(signature: OpSignature) -> float:
-    """With every sequence as long as its page table allows."""
+    """Count the FLOPs of paged attention, with every sequence as long as its page table allows."""
     lengths, table, _, _, query, keys = (tensor.shape for tensor in signature.operands[:6])
     return 4 * math.prod(query) * (table[-1] // lengths[-1]) * keys[-2]
 
@@ -149,7 +149,7 @@ def paged_options(signature: OpSignature) -> dict[str, Any] | None:
 
 
 def _text(kernel: Any) -> list[tuple[str, list[Any]]]:
-    """Its primitives, with their constants and the shapes of their other operands."""
+    """List a kernel's primitives, with their constants and the shapes of their other operands."""
     return [
         (
             eqn.primitive.name,
@@ -188,7 +188,7 @@ class Grouped(NamedTuple):
     transposes: bool
     """Whether the groups' matrices are (n, k)."""
     tiles: tuple[int, int, int]
-    """Along m, k and n."""
+    """The size of a tile along m, k and n."""
 
     @staticmethod
     def of(signature: OpSignature) -> Grouped:

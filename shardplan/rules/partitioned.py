@@ -22,7 +22,7 @@ from shardplan.sharding.partition_spec import from_partition_spec
 
 
 def _mesh(signature: OpSignature) -> AbstractMesh:
-    """The mesh that it was traced under, which also has the axes of size one, if it is ours."""
+    """The mesh to show the partitioner: the traced one, if that only adds axes of size one."""
     sizes = {axis.name: axis.size for axis in signature.manual + signature.free}
     traced = dict(compat.mesh_of(signature.eqn).shape)
     if {name: size for name, size in traced.items() if size > 1} == sizes:

@@ -92,7 +92,7 @@ def transpose(signature: OpSignature) -> Rule:
 
 
 def _reshaped_dims(signature: OpSignature, dims: frozenset[int]) -> frozenset[int]:
-    """Dimensions are followed only if the reshape just adds or removes some of size one."""
+    """Follow ``dims`` through a reshape that only adds or removes dimensions of size one."""
     before, after = signature.operands[0].shape, signature.results[0].shape
     old, new = ([d for d, size in enumerate(shape) if size > 1] for shape in (before, after))
     same_order = signature.name == "squeeze" or signature.params["dimensions"] is None

@@ -101,7 +101,7 @@ def _elementwise(stages: Stages) -> None:
 
 
 def _gather(stages: Stages) -> None:
-    """In fill mode: a bounds check, reduced to a mask; the gather; a ``select`` on the mask."""
+    """Add a gather's stages. Fill mode has a bounds check before it and a ``select`` after."""
     if stages.signature.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return _single_stage(stages)
     _, indices, result = stages.rule.tensors
@@ -128,7 +128,7 @@ def _stack(stages: Stages) -> None:
 
 
 def _scatter_to_windows(stages: Stages) -> None:
-    """A max-pool's gradient. Its cotangent gets separate factors for the pooled dimensions."""
+    """Add the stage of a max-pool's gradient, whose cotangent has its own pooled factors."""
     rule = stages.rule
     source = 1 if stages.signature.name == "select_and_scatter" else 0
     pooled = [f for f, factor in enumerate(rule.factors) if factor.kind is not Kind.PASS]
@@ -147,7 +147,7 @@ def _edge(stages: Stages) -> None:
 
 
 def _link(stages: Stages) -> None:
-    """A lowered loop carries all that its body reads or writes, the stacked arrays included."""
+    """Add a link's stages. A lowered loop carries all that its body reads or writes."""
     rule, role = stages.rule, stages.signature.params["role"]
     if role in ("invariant", "carry"):
         inputs = len(rule.operands)

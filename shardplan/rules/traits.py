@@ -27,9 +27,9 @@ class FusionClass(enum.Enum):
     SHUFFLE = enum.auto()
     """It fuses as an elementwise operation does, but elements change place."""
     PARTIAL_READ = enum.auto()
-    """The same, and it reads only as much of its first operand as it returns."""
+    """It fuses as a shuffle does, and reads only as much of its first operand as it returns."""
     REPEATED = enum.auto()
-    """So cheap that each reader computes it again."""
+    """It is so cheap that each reader computes it again."""
     ROOT = enum.auto()
     """It computes its operands as it goes, but ends a kernel."""
 
@@ -38,7 +38,7 @@ class LocalShapes(NamedTuple):
     """One device's share of an operation."""
 
     shapes: tuple[Shape, ...]
-    """Of the operands, then of the results."""
+    """The local shapes of the operands, then of the results."""
     devices: int
     """How many devices the work is spread over."""
 
@@ -60,7 +60,7 @@ class Traits:
     read_through: bool = False
     """A contraction reads its operand through it, at no cost."""
     transcendental: bool = False
-    """Too expensive to compute again for each reader."""
+    """It is too expensive to compute again for each reader."""
     in_place_update: int | None = None
     """It overwrites part of its first operand with the operand at this position."""
     windowed: bool = False
@@ -155,12 +155,12 @@ PLAIN = Traits()
 
 
 def always(signature: OpSignature) -> bool:
-    """For ``Traits.sees_batch``, where the operands make no difference."""
+    """A ``Traits.sees_batch`` that holds for every call."""
     return True
 
 
 def same_dims(signature: OpSignature, reversed_dims: frozenset[int]) -> frozenset[int]:
-    """For ``Traits.reversed_dims``: dimensions keep their places, counted from the last."""
+    """A ``Traits.reversed_dims`` for dimensions that keep their places, counted from the last."""
     # A scan drops the first dimension of what it slices.
     dropped = len(signature.operands[0].shape) - len(signature.results[0].shape)
     return frozenset(dim - dropped for dim in reversed_dims if dim >= dropped)

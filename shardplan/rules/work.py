@@ -24,7 +24,7 @@ def is_unpriced(signature: OpSignature, rule: Rule) -> bool:
 
 
 def signature_of(eqn: Eqn) -> OpSignature:
-    """For an equation on arrays that is in no graph."""
+    """Make the signature of an equation on arrays that is in no graph."""
     operands, results = (
         tuple(Tensor(a.aval.shape, a.aval.dtype, a.aval.dtype.itemsize) for a in atoms)
         for atoms in (eqn.invars, eqn.outvars)
@@ -32,13 +32,20 @@ def signature_of(eqn: Eqn) -> OpSignature:
     return OpSignature(eqn.primitive.name, eqn.params, operands, results, (), eqn=eqn)
 
 
+def own_flops(eqn: Eqn) -> float | None:
+    """The FLOPs of ``eqn`` on one device, or None if its primitive has no formula for them."""
+    if (count := TRAITS[eqn.primitive.name].flops) is None:
+        return None
+    signature = signature_of(eqn)
+    return count(signature, LocalShapes(tuple(t.shape for t in signature.tensors), 1))
+
+
 def jaxpr_flops(jaxpr: Jaxpr) -> float:
-    """Of one run, through the most expensive branch of each ``cond``. A ``while`` counts once."""
+    """Count the FLOPs of one run: of each ``cond``'s costliest branch, and one ``while`` trip."""
     total = 0.0
     for eqn in jaxpr.eqns:
-        if (count := TRAITS[eqn.primitive.name].flops) is not None:
-            signature = signature_of(eqn)
-            total += count(signature, LocalShapes(tuple(t.shape for t in signature.tensors), 1))
+        if (own := own_flops(eqn)) is not None:
+            total += own
         elif inner := [jaxpr_flops(body) for body in inner_jaxprs(eqn)]:
             total += max(inner) if eqn.primitive.name == "cond" else sum(inner) * trips_of(eqn)
     return total

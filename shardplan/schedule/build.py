@@ -40,7 +40,7 @@ from shardplan.schedule.routes import route, to_partial_sum
 from shardplan.sharding.axes import Tiling, count, split, unused, whole_prefix
 
 _FOLLOW_RESULT = (INPUT, OUTPUT, CONSTRAINT, LINK)
-"""These have no choice of strategy: they run in the assigned tiling of their result."""
+"""The operations that have no choice of strategy: they run in their result's assigned tiling."""
 
 
 def build_schedule(graph: Graph, strategies: Strategies, decisions: Decisions) -> Schedule:

@@ -54,7 +54,7 @@ OperandTilings = tuple[tuple[Tiling, ...], ...]
 
 
 def result_route(strategy: Strategy, index: int, target: Tiling) -> Route:
-    """From where ``strategy`` leaves a result, reducing it if it is partial, to ``target``."""
+    """The route from where ``strategy`` leaves a result to ``target``, with any reduction."""
     signature, partial = strategy.signature, strategy.partials[index]
     shape, source = signature.results[index].shape, strategy.results[index]
     whole_axes = bool(signature.manual)
@@ -86,14 +86,14 @@ class Strategies:
         self._cheapest: dict[tuple[OpSignature, OperandTilings, tuple[Tiling, ...]], Strategy] = {}
 
     def get(self, signature: OpSignature, assignment: Assignment) -> Strategy | None:
-        """None if the operation cannot run with these axes on its factors."""
+        """The strategy with these axes on the factors, or None if the operation cannot run so."""
         key = signature, assignment
         if key not in self._by_assignment:
             self._by_assignment[key] = strategy_for(signature, self.rules[signature], assignment)
         return self._by_assignment[key]
 
     def on_partial_sums(self, reducing: Strategy, unreduced: Unreduced) -> Strategy | None:
-        """None if those operands must be reduced first, or the result is sharded by those axes."""
+        """Make ``reducing`` read partial sums of some operands, or return None if it cannot."""
         key = reducing, unreduced
         if key not in self._on_partial_sums:
             self._on_partial_sums[key] = on_partial_sums(reducing, unreduced)
@@ -171,7 +171,7 @@ def _grant(signature: OpSignature, rule: Rule, requests: Iterable[Request]) -> A
 
 
 def _combinations(rule: Rule, requests: list[Request]) -> Iterator[list[Request]]:
-    """Each way to give every factor nothing, a request or a useful prefix; none if too many."""
+    """Yield each choice of nothing, a request or a prefix for every factor, unless too many."""
     options: dict[int, list[Axes]] = {}
     for factor, axes in requests:
         known = options.setdefault(factor, [()])

@@ -17,13 +17,13 @@ from shardplan.sharding.axes import Axes, Tiling, count, flat, unused
 from shardplan.sharding.traffic import ALL_REDUCE, wire_bytes
 
 _ASSUMED_TRIPS = 8
-"""Of a ``while`` whose length is not known."""
+"""The number of trips that is assumed for a ``while`` of unknown length."""
 
 
 def deferred_sums(
     graph: Graph, strategies: Strategies, tilings: list[Tiling]
 ) -> list[Strategy | None]:
-    """By operation id, the strategies of the sum trees that save traffic. The rest are None."""
+    """The strategies of the sum trees that save traffic, by operation id. The rest are None."""
     chosen: list[Strategy | None] = [None] * len(graph.ops)
     if trees := SumTrees(graph, strategies.rules).accumulations():
         assigned = assigned_tilings(graph, tilings, graph.read_counts())
@@ -43,7 +43,7 @@ class _Deferral:
         self.idle = tuple(axis for axis in graph.mesh if unused((axis,), in_use) == (axis,))
 
     def decide(self) -> dict[Op, Strategy]:
-        """Empty if the one reduction at the end would send more than it saves."""
+        """Choose the tree's strategies, or none if one reduction at the end saves no traffic."""
         sources, saved = {}, 0.0
         for op in self.tree.sources:
             sources[op], saving = self._best_source(op)
@@ -68,7 +68,7 @@ class _Deferral:
         return tuple(axis for axis in partial if axis in self.idle)
 
     def _best_source(self, op: Op) -> tuple[Strategy, float]:
-        """Its strategy if reductions are put off, and the bytes which that saves in each run."""
+        """Choose a source's strategy if reductions are put off, with the bytes saved in a run."""
         operands = tuple((self.assigned[self.graph.root[value]],) for value in op.ins)
         target, tensor = self.assigned[op.outs[0]], op.signature.results[0]
 

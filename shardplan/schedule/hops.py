@@ -33,9 +33,9 @@ class Hop(NamedTuple):
     kind: str
     axes: Axes
     tiling: Tiling
-    """The tiling after it."""
+    """The tiling after the hop."""
     sent: float
-    """Elements on the wire, for each device."""
+    """The number of elements that each device sends."""
 
 
 Route = tuple[Hop, ...]

@@ -17,9 +17,9 @@ class Decisions:
     """The output of propagation or of the search."""
 
     tilings: list[Tiling]
-    """Indexed by value."""
+    """The tiling of each value, by its id."""
     strategies: list[Strategy | None]
-    """Indexed by operation id. The scheduler fills in those that are None."""
+    """The strategy of each operation, by its id. The scheduler fills in those that are None."""
     relays: dict[int, Tiling] = field(default_factory=dict)
     """For some values, an intermediate tiling from which several readers' reshards continue."""
 
@@ -51,7 +51,7 @@ class Step:
 
     @property
     def reduces(self) -> bool:
-        """Whether it is a hop that adds up partial results."""
+        """Whether the step is a hop that adds up partial results."""
         return self.hop is not None and count(self.outs[0].partial) < count(self.ins[0].partial)
 
 

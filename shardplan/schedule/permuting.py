@@ -34,7 +34,7 @@ from shardplan.sharding.traffic import (
 
 
 def with_permute(shape: Shape, source: Tiling, target: Tiling) -> Route | None:
-    """The permute comes after the all-to-alls or, if the axes do not divide that way, before."""
+    """Find a route of all-to-alls and one collective-permute, which comes last if it can."""
     if cut_points(flat(source + target)) is None:
         return None  # XLA may gather between sub-axes that no one reshape of the mesh exposes
     unpriced = _permuting_last(shape, source, target)

@@ -54,7 +54,7 @@ from shardplan.sharding.traffic import (
 
 @functools.lru_cache(maxsize=65536)
 def route(shape: Shape, source: Tiling, target: Tiling, whole_axes: bool = False) -> Route:
-    """With ``whole_axes`` no hop on the way uses a sub-axis."""
+    """The cheapest hops from ``source`` to ``target``. With ``whole_axes`` none uses a sub-axis."""
     if source == target:
         return ()
     # Reduce to a canonical problem, so that arrays of many shapes share one cached answer: keep
@@ -66,7 +66,7 @@ def route(shape: Shape, source: Tiling, target: Tiling, whole_axes: bool = False
     hops = _solve((devices,) * len(dims), start, goal, whole_axes)
 
     def canonical_size(dim: int) -> int:
-        """Of a dimension that both ends divide, all that matters is how far it divides."""
+        """The size to solve for: if both ends divide it, its gcd with the number of devices."""
         even = shape[dim] % count(source[dim]) == 0 and shape[dim] % count(target[dim]) == 0
         return math.gcd(shape[dim], devices) if even else shape[dim]
 
@@ -116,7 +116,7 @@ def _gather_then_slice(shape: Shape, source: Tiling, target: Tiling) -> Route:
 def reduction(
     shape: Shape, source: Tiling, partial: Axes, target: Tiling, may_scatter: bool, whole_axes: bool
 ) -> Route:
-    """The cheapest way to reduce over the axes ``partial`` and reach ``target``.
+    """The cheapest route that reduces over the axes ``partial`` and reaches ``target``.
 
     Either all of them are all-reduced, or those that ``target`` is sharded by are reduce-scattered
     first. An ordinary route follows.
@@ -146,7 +146,7 @@ def reduction(
 def to_partial_sum(
     shape: Shape, source: Tiling, partial: Axes, target: Tiling, wanted: Axes
 ) -> Route:
-    """From a sum that is partial over ``partial``, or over nothing, to one partial over ``wanted``.
+    """The route from a sum that is partial over ``partial``, if any, to one over ``wanted``.
 
     The axes that both have stay unreduced all the way, unless a hop needs them for a tiling.
     """

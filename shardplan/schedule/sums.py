@@ -86,7 +86,7 @@ class SumTrees:
         return len(self._readers.get(value, ())) == 1
 
     def _cycle(self, carry: Op) -> dict[Op, Positions]:
-        """Empty unless ``carry`` is an accumulator."""
+        """The operations from one trip's value of an accumulator to the next. Others have none."""
         value, *in_condition, _ = carry.outs
         if not deferrable_positions(carry.signature) or any(
             v in self._readers for v in in_condition
@@ -97,10 +97,10 @@ class SumTrees:
             ((op, position),) = self._readers[value]
             if op is carry:
                 return cycle
-            ways = [each for each in deferrable_positions(op.signature) if position in each]
-            if not ways or (is_carry(op) and (position != 0 or op not in self._cycles)):
+            linear = [each for each in deferrable_positions(op.signature) if position in each]
+            if not linear or (is_carry(op) and (position != 0 or op not in self._cycles)):
                 break
-            cycle[op], value = ways[0], op.outs[-1]  # of a carry, the value after its loop
+            cycle[op], value = linear[0], op.outs[-1]  # of a carry, the value after its loop
         return {}
 
     def _is_source(self, op: Op) -> bool:
@@ -111,12 +111,12 @@ class SumTrees:
         return rule.additive and any(factor.kind is Kind.REDUCTION for factor in rule.factors)
 
     def _passes(self, op: Op, partial: set[int]) -> Positions:
-        """The first way in which ``op`` is linear in one of the values ``partial``, if any."""
+        """The first set of operands that ``op`` is linear in and that has a ``partial`` value."""
         found = {k for k, value in enumerate(op.ins) if self._graph.root[value] in partial}
         if not found or is_carry(op):
             return ()
-        ways = deferrable_positions(op.signature)
-        return next((each for each in ways if not found.isdisjoint(each)), ())
+        linear = deferrable_positions(op.signature)
+        return next((each for each in linear if not found.isdisjoint(each)), ())
 
     def _grow(self, root: Op, may_be_partial: set[int]) -> SumTree:
         """Walk back from ``root`` for as long as the values may be partial."""

@@ -71,11 +71,11 @@ class FineMesh:
         if cuts:
             pieces = refine((Axis(n, 1, size, size) for n, size in mesh.shape.items()), cuts)
             sizes = tuple(piece.size for piece in pieces)
-            names, types = tuple(map(_name, pieces)), (AxisType.Auto,) * len(pieces)
+            names, types = tuple(map(axis_name, pieces)), (AxisType.Auto,) * len(pieces)
             self.mesh = mesh.abstract_mesh.update(sizes, names, types)
 
     def names(self, axes: Axes) -> tuple[str, ...]:
-        return tuple(map(_name, refine(axes, self._cuts)))
+        return tuple(map(axis_name, refine(axes, self._cuts)))
 
     def spec(self, tiling: Tiling) -> PartitionSpec:
         return _spec([self.names(axes) for axes in tiling])
@@ -84,5 +84,5 @@ class FineMesh:
         return NamedSharding(self.mesh, self.spec(tiling))
 
 
-def _name(axis: Axis) -> str:
+def axis_name(axis: Axis) -> str:
     return axis.name if axis.is_whole else f"{axis.name}:({axis.pre}){axis.size}"

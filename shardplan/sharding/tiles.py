@@ -1,20 +1,8 @@
-"""Tile assignments: which device holds which tile of an array."""
+"""Move the tiles of an array from one dimension to another."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from shardplan.sharding.axes import Axes, Tiling, count, cut_points, flat, refine
-
-
-def tile_assignment(tiling: Tiling, mesh: Axes) -> np.ndarray:
-    """Positions in the flattened mesh, shaped ``[*tiles in each dimension, replicas]``."""
-    cuts = cut_points(flat(tiling)) or {}
-    pieces = refine(mesh, cuts)
-    order = [pieces.index(piece) for piece in refine(flat(tiling), cuts)]
-    order += [position for position in range(len(pieces)) if position not in order]
-    devices = np.arange(count(mesh)).reshape([piece.size for piece in pieces])
-    return devices.transpose(order).reshape([*map(count, tiling), -1])
+from shardplan.sharding.axes import Tiling
 
 
 def move_and_merge(tiling: Tiling, source: int, target: int, moved: int) -> Tiling:

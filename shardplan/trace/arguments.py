@@ -21,7 +21,7 @@ from shardplan.trace.function import Function
 def split_static(
     function: Function, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict, tuple]:
-    """The other positional and keyword arguments, and the (place, type, value) of static ones."""
+    """Return ``args`` and ``kwargs`` without the static ones, and each one's (key, type, value)."""
     static, given = function.static, len(args)
     if not (static.positions or static.names):
         return args, kwargs, ()

@@ -14,7 +14,7 @@ from shardplan.jaxprs.walk import distinct_bodies
 from shardplan.trace.remesh import Remesher
 
 REQUESTS = ("out_sharding", "sharding")
-"""JAX leaves some of these empty but naming the mesh, which a ``shard_map`` would refuse."""
+"""The parameters that ask for a sharding. JAX fills in some, which a ``shard_map`` refuses."""
 
 
 MAPPED_DIMS = "shardplan_mapped_dims"
@@ -22,7 +22,7 @@ MAPPED_DIMS = "shardplan_mapped_dims"
 
 
 def _stand_in(name: str, key: str) -> compat.Primitive:
-    """For JAX's primitive of this name, which would put Explicit axes back into the types."""
+    """Make a stand-in for JAX's primitive of this name, which would make types Explicit again."""
     primitive = compat.Primitive(name)
     primitive.def_abstract_eval(lambda aval, **_: aval)
 
@@ -43,7 +43,7 @@ _CONSTRAINT = _stand_in("sharding_constraint", "sharding")
 
 
 def is_stand_in(eqn: Eqn) -> bool:
-    """Whether it is a pin that cannot be run."""
+    """Whether ``eqn`` stands in for a pin, and so cannot be run."""
     return eqn.primitive in (_RESHARD, _CONSTRAINT)
 
 
@@ -53,7 +53,7 @@ def to_auto_axes(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _has_explicit_axes(jaxpr: Jaxpr) -> bool:
-    """Also in a function for Auto axes, if it has an ``explicit_axes`` region."""
+    """Whether any type has Explicit axes, if only within an ``explicit_axes`` region."""
     for body in distinct_bodies(jaxpr):
         avals = {id(v.aval): v.aval for eqn in body.eqns for v in eqn.outvars}
         for aval in [*avals.values(), *(var.aval for var in body.invars)]:

@@ -111,7 +111,7 @@ def _spec_of(box: Any) -> PartitionSpec | None:
 
 class LogicalNames(NamedTuple):
     names: tuple[str | None, ...]
-    """For each of an array's leading dimensions."""
+    """The logical name of each of an array's leading dimensions."""
     is_nnx: bool = False
     """``nnx`` reads the rules as a dict. Linen reads them in order, and skips those that clash."""
 
@@ -159,7 +159,7 @@ class Objects:
     graphdef: Any
 
     def restore(self, tree: Any) -> tuple[Any, list[Any]]:
-        """``tree``, as :func:`split_objects` left it, with new objects; and those objects."""
+        """Put new objects into a tree from :func:`split_objects`. Return it and the objects."""
         leaves = self.structure.flatten_up_to(tree)
         states = {i: leaves[place] for i, place in enumerate(self.places)}
         # A copy of a variable would have a new ref, and the caller would never see it written.
@@ -172,7 +172,7 @@ class Objects:
 def split_objects(
     tree: Any, *, with_variables: bool = False
 ) -> tuple[Any, Objects | None, list[Any]]:
-    """``tree`` with each ``nnx`` object replaced by its state, how to undo that, and the objects.
+    """Replace each ``nnx`` object by its state. Also return how to undo that, and the objects.
 
     With ``with_variables``, a variable in plain tuples, lists and dicts counts as an object too.
     Those of an ``nnx.State``, or of any other pytree, are values like any array.

@@ -71,7 +71,7 @@ def spread(prefix: Any, tree: Any, option: str) -> list[Any]:
 
 
 def _match(globs: ByPath, leaves: list[list[str]], option: str) -> list[Any]:
-    """``leaves`` has the ways to spell each leaf's path."""
+    """Give each leaf the value of the first pattern that matches any spelling of its path."""
 
     def matches(paths: list[str], pattern: str) -> bool:
         return any(fnmatch.fnmatchcase(top + path, pattern) for path in paths for top in ("", "/"))
@@ -143,7 +143,7 @@ def without_layout(given: Any) -> Any:
 
 
 def on_mesh(given: Any, mesh: AnyMesh) -> Any:
-    """Such a leaf, with the axes of ``mesh`` in place of those of the same names."""
+    """Move a leaf of ``in_shardings`` or ``out_shardings`` to the same axes of ``mesh``."""
     if isinstance(given, Format):
         return Format(given.layout, on_mesh(given.sharding, mesh))
     return given.update(mesh=mesh) if isinstance(given, NamedSharding) else given
@@ -204,7 +204,7 @@ def sharding_of(array: Any) -> Any:
 
 
 def tiling_of(array: Any, mesh: Mapping[str, int]) -> Tiling | None:
-    """How an argument lies, if it is committed to a mesh of this shape."""
+    """The tiling of an argument, if it is committed to a mesh of this shape."""
     sharding = sharding_of(array)
     if not isinstance(sharding, NamedSharding) or dict(sharding.mesh.shape) != dict(mesh):
         return None
@@ -214,7 +214,7 @@ def tiling_of(array: Any, mesh: Mapping[str, int]) -> Tiling | None:
 
 
 def tagged_specs(arguments: Arguments) -> tuple[PartitionSpec | None, ...]:
-    """Of each array, its own spec if that has reduced or unreduced axes."""
+    """The spec of each array that has reduced or unreduced axes, and None for the others."""
     return tuple(tags.tagged_spec(sharding_of(array)) for array in arguments.arrays)
 
 

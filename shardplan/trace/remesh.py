@@ -46,11 +46,11 @@ class Remesher:
         return self._done[id(jaxpr)]
 
     def eqn(self, eqn: Eqn) -> list[Eqn]:
-        """What becomes of an equation whose variables and context have been moved already."""
+        """Rewrite an equation whose variables and context have been moved already."""
         return [eqn.replace(params={key: self._param(value) for key, value in eqn.params.items()})]
 
     def sharding(self, sharding: NamedSharding) -> NamedSharding:
-        """What becomes of a parameter that is a sharding."""
+        """Rewrite a parameter that is a sharding."""
         return sharding.update(mesh=self._convert(sharding.mesh))
 
     def _param(self, value: Any) -> Any:
@@ -63,7 +63,7 @@ class Remesher:
 
 
 def on_mesh_of_size(jaxpr: Jaxpr, mesh: AnyMesh | None) -> Jaxpr:
-    """``jaxpr``, with ``mesh`` in place of any mesh of another size that a constraint brought in.
+    """Put ``mesh`` in place of any mesh of another size that a constraint brought into ``jaxpr``.
 
     JAX traces what follows from a constraint under that constraint's mesh, and cannot lower an
     equation under a mesh of another size than the program's. None stands for a size not yet chosen.

@@ -79,14 +79,14 @@ def check(spec: PartitionSpec, mesh: AnyMesh | None, where: str) -> None:
 
 
 def stacked_spec(spec: PartitionSpec, order: Iterable[str]) -> PartitionSpec:
-    """Of the terms of an unreduced array, given the ``order`` of the mesh's axes in the stack."""
+    """The spec of the stacked terms of an unreduced array. ``order`` is that of their axes."""
     return PartitionSpec(tuple(name for name in order if name in spec.unreduced), *spec.partitions)
 
 
 def summing_terms(
     jaxpr: compat.Jaxpr, specs: Sequence[PartitionSpec | None], mesh: AnyMesh
 ) -> compat.Jaxpr:
-    """``jaxpr``, taking the stacked terms of each input whose spec is unreduced."""
+    """Make ``jaxpr`` take a stack of terms for each unreduced input, and add them up first."""
     invars, sums = list(jaxpr.invars), []
     for index, (var, spec) in enumerate(zip(jaxpr.invars, specs)):
         if spec is not None and spec.unreduced:

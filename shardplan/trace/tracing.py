@@ -35,7 +35,7 @@ class Results:
     """How the flat outputs become the function's result and the updates to its arguments."""
 
     skeleton: trees.Skeleton
-    """Of the result, and of the updates: ``nnx`` entries, and then mutable hijax values."""
+    """The tree of the result and the updates: ``nnx`` entries, then mutable hijax values."""
     count: int
     """How many outputs are the result's."""
     objects: flax_adapter.Objects | None
@@ -98,7 +98,7 @@ class Traced:
     """The refs that the function closes over."""
     results: Results
     tags: list[PartitionSpec | None]
-    """Of each output that ``results`` describes, the spec in its type if that has tags."""
+    """The spec in the type of each output that ``results`` describes, if that has tags."""
     ambient: AnyMesh | None
     """The mesh under which the function could be traced."""
     lowered: compat.Jaxpr | None
@@ -111,7 +111,7 @@ class Traced:
 def trace(
     arguments: Arguments, mesh: AnyMesh | None, specs: Sequence[PartitionSpec | None]
 ) -> Traced:
-    """``specs`` give the arguments' types if the function turns out to need Explicit axes."""
+    """Trace the function. ``specs`` type its arguments if it turns out to need Explicit axes."""
     tagged = [tags.tagged_spec(spec) for spec in specs]
     auto = mesh and with_axis_types(mesh, AxisType.Auto)
     has_tags = any(spec is not None for spec in tagged)
@@ -195,7 +195,7 @@ def _trace_again(
 
 
 def _typed(aval: Any, mesh: AnyMesh | None, spec: PartitionSpec | None) -> Any:
-    """As for an array on the mesh, so that an inner ``jit`` sees one type for equal operands."""
+    """Put a type on ``mesh``, so that an inner ``jit`` sees one type for equal operands."""
     if compat.is_ref(aval):
         return aval.update(inner_aval=_typed(aval.inner_aval, mesh, spec))
     if mesh is None or not isinstance(aval, compat.ShapedArray):

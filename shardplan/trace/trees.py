@@ -145,9 +145,9 @@ def paths(tree: Any) -> list[tuple[str, ...]]:
     return found
 
 
-def subtrees(structure: Any, start: int = 0) -> Iterator[tuple[Any, int]]:
+def subtrees(structure: Any) -> Iterator[tuple[Any, int]]:
     """Every subtree of a structure, outermost first, with the place of its first leaf."""
-    queue = [(structure, start)]
+    queue = [(structure, 0)]
     for node, first in queue:
         yield node, first
         for child in node.children():
@@ -156,5 +156,5 @@ def subtrees(structure: Any, start: int = 0) -> Iterator[tuple[Any, int]]:
 
 
 def named_paths(name: str, tree: Any) -> list[str]:
-    """As messages and reports give them: ``state/params/kernel``."""
+    """The path of each leaf, as messages and reports give it: ``state/params/kernel``."""
     return ["/".join((name, *path)) for path in paths(tree)]

@@ -25,7 +25,7 @@ from shardplan.sharding.tensor import Sharding
 
 
 def on_devices_of(jaxpr: Jaxpr, mesh: AnyMesh | None) -> Jaxpr:
-    """``jaxpr``, where no ``shard_map`` names the devices in another order than ``mesh`` does."""
+    """Make every ``shard_map`` in ``jaxpr`` use the devices in the order that ``mesh`` has."""
 
     def move(eqn: Eqn) -> Eqn:
         view = eqn.params["mesh"] if eqn.primitive.name == "shard_map" else None
@@ -70,7 +70,7 @@ def names_other_axes(sharding: NamedSharding, mesh: Mapping[str, int]) -> bool:
 def bind_in_view(
     pspec: PartitionSpec, view: Mapping[str, int], mesh: Mapping[str, int], rank: int, where: str
 ) -> Sharding:
-    """A spec in the axes of ``view``, as a sharding in those of ``mesh``."""
+    """Translate a spec in the axes of ``view`` into a sharding in those of ``mesh``."""
     parts, dims = _parts(view, mesh, where), []
     for dim in bind(from_partition_spec(pspec), view, rank, where).dims:
         dims.append(dim._replace(axes=merge(flat(parts[axis.name] for axis in dim.axes))))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from shardplan.sharding import axes as ax
 from shardplan.sharding.axes import Axis
 from shardplan.sharding.partition_spec import FineMesh
-from shardplan.sharding.tiles import move_and_merge, tile_assignment
+from shardplan.sharding.tiles import move_and_merge
 from tests.helpers import make_mesh
 
 X, Y, Z = ax.mesh_axes({"x": 2, "one": 1, "y": 8, "z": 6})
@@ -79,6 +79,16 @@ def test_an_uneven_shard_is_padded():
 
 
 A, B = ax.mesh_axes({"a": 4, "b": 2})
+
+
+def tile_assignment(tiling, mesh):
+    """Positions in the flattened mesh, shaped ``[*tiles in each dimension, replicas]``."""
+    cuts = ax.cut_points(ax.flat(tiling)) or {}
+    pieces = ax.refine(mesh, cuts)
+    order = [pieces.index(piece) for piece in ax.refine(ax.flat(tiling), cuts)]
+    order += [position for position in range(len(pieces)) if position not in order]
+    devices = np.arange(ax.count(mesh)).reshape([piece.size for piece in pieces])
+    return devices.transpose(order).reshape([*map(ax.count, tiling), -1])
 
 
 @pytest.mark.parametrize(

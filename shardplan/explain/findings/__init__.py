@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from shardplan.explain.findings import annotated, copies, pins, pipelines, shapes, unfused
+from shardplan.explain.findings import annotated, copies, pins, pipelines, slicing, unfused
 from shardplan.explain.findings.analysis import WasteAnalysis
 from shardplan.planning.solution import Solution
 from shardplan.record.schema import Finding
 
 # A collective is blamed on the first check that explains it, so the specific ones come first.
 _CHECKS = (
-    shapes.padding,
-    shapes.scan_over_shards,
-    shapes.split_across_shards,
-    shapes.loop_flag,
+    slicing.padding,
+    slicing.scan_over_shards,
+    slicing.split_across_shards,
+    slicing.loop_flag,
     pins.constraints,
     pins.reversed_dimensions,
     pins.drifting_state,
@@ -29,12 +29,12 @@ _SEARCHING_CHECKS = annotated.costly_annotations, pipelines.slow_links
 
 
 def find_waste(solution: Solution) -> tuple[Finding, ...]:
-    """The findings that need no further search, the weightiest first."""
+    """List the findings that need no further search, the largest saving first."""
     return _checked(solution, _CHECKS, ())
 
 
 def with_searched_waste(solution: Solution, found: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Those of :func:`find_waste`, and the findings that each take a search."""
+    """Add to those of :func:`find_waste` the findings that each take a search."""
     return _checked(solution, _SEARCHING_CHECKS, found)
 
 
@@ -42,7 +42,7 @@ def open_questions(solution: Solution) -> tuple[str, ...]:
     """What only :func:`with_searched_waste` would tell of this plan."""
     questions = {
         "what the code's own annotations cost": annotated.annotations_of(solution),
-        "what pipeline=True would save": pipelines.promising_layout(solution),
+        "what pipeline=True would save": pipelines.faster_layout(solution),
     }
     return tuple(question for question, applies in questions.items() if applies)
 

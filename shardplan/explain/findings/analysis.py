@@ -71,7 +71,7 @@ class WasteAnalysis:
                 self._moves[StepTraffic(step, block, seconds, transfers[0].axes, hideable)] = None
 
     def moves(self, test: Callable[[StepTraffic], object]) -> list[StepTraffic]:
-        """Those that pass ``test`` and have no finding yet."""
+        """List the steps that communicate, pass ``test`` and have no finding yet."""
         return [move for move in self._moves if test(move)]
 
     def blame(self, moves: Iterable[StepTraffic]) -> None:
@@ -161,7 +161,7 @@ class WasteAnalysis:
         return without_detours(problem, problem.propagated(), self.program.memory_limit)
 
     def _edited(self, pins: Mapping[Op, Tiling | None]) -> CostBreakdown:
-        """A search is too expensive to repeat: all other decisions stay as they are."""
+        """Price the plan with these pins and all other decisions unchanged, to avoid a search."""
         decisions = self.solution.breakdown.schedule.decisions
         tilings, strategies = list(decisions.tilings), list(decisions.strategies)
         for op, tiling in pins.items():
@@ -186,7 +186,7 @@ def idle_axes(op: Op, used: Axes) -> Axes:
 
 
 def with_axes(tensor: Tensor, tiling: Tiling, axes: Axes, dims: Sequence[int]) -> Tiling:
-    """``tiling`` with each of ``axes`` on the first of ``dims`` that it still divides."""
+    """Put each of ``axes`` on the first of ``dims`` that it still divides."""
     grown = list(tiling)
     for axis in axes:
         fits = (d for d in dims if tensor.shape[d] % (count(grown[d]) * axis.size) == 0)

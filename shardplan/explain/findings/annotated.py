@@ -88,7 +88,7 @@ def _overruled(analysis: WasteAnalysis, pinned: list[Op], free: Schedule) -> lis
 
 
 def _by_weight(analysis: WasteAnalysis, pinned: list[Op]) -> list[Op]:
-    """First those next to the most traffic, then those that leave the most bytes on a device."""
+    """Sort pins by the traffic next to them, and then by the bytes that they leave on a device."""
     root = analysis.graph.root
     seconds: dict[int, float] = defaultdict(float)
     for move in analysis.moves(lambda _: True):

@@ -27,14 +27,14 @@ from shardplan.schedule.ir import Step
 from shardplan.sharding.axes import Axes, Tiling, count, flat, unused
 
 _SMALLEST_WORTH_NAMING = 0.01
-"""As a share of the largest replicated array."""
+"""An array under this share of the largest replicated one is not named."""
 
 
 class _Repeat(NamedTuple):
     op: Op
     idle: Axes
     seconds: float
-    """The part of its time that the idle axes could take over."""
+    """The part of the operation's time that the idle axes could take over."""
 
 
 def _repeats(analysis: WasteAnalysis) -> Iterator[_Repeat]:
@@ -76,7 +76,7 @@ def _is_forced_gather(analysis: WasteAnalysis, move: StepTraffic) -> bool:
 
 
 def whole_operations(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """An operation that cannot run on shards: its operands are gathered, or its work repeated."""
+    """Report operations that cannot run on shards, and so gather operands or repeat work."""
     gathers = grouped(analysis.moves(lambda m: _is_forced_gather(analysis, m)), lambda m: m.step.op)
     repeats = grouped(
         (r for r in _repeats(analysis) if r.op in gathers or _needs_whole(analysis, r.op)),
@@ -158,7 +158,7 @@ def _other_dimension(analysis: WasteAnalysis, step: Step) -> str:
 
 
 def replicated_ports(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """Large arguments and results with copies on several devices."""
+    """Report large arguments and results that have copies on several devices."""
     graph, tilings = analysis.graph, analysis.tilings
     state = [(graph.inputs[i], graph.outputs[o]) for i, o in analysis.program.state]
     returned = analysis.carried_out | {
@@ -249,7 +249,7 @@ def repeated_compute(analysis: WasteAnalysis) -> Iterator[Finding]:
 
 
 def replicated_intermediates(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """Large values that rest replicated at the memory peak. A passing gather is not one."""
+    """Report large values that stay replicated at the memory peak, but not passing gathers."""
     if not analysis.is_propagated:
         return
     graph, spare = analysis.graph, []

@@ -24,7 +24,7 @@ Suspect = tuple[list[Op], list[StepTraffic]]
 
 
 def _worth_a_trial(analysis: WasteAnalysis, suspects: list[Suspect]) -> list[Suspect]:
-    """The few most expensive."""
+    """Pick the few suspects whose collectives take the most time."""
     priced = [(analysis.ceiling(suspect[1]).seconds, suspect) for suspect in suspects]
     priced.sort(key=lambda pair: -pair[0])
     return [suspect for seconds, suspect in priced[:_MOST_SUSPECTS] if analysis.matters(seconds)]
@@ -83,7 +83,7 @@ def reversed_dimensions(analysis: WasteAnalysis) -> Iterator[Finding]:
 
 
 def drifting_state(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """State that comes back sharded otherwise is moved again before every call."""
+    """Report state that comes back in another sharding, and so is moved before every call."""
     graph, tilings = analysis.graph, analysis.tilings
     pairs = [(graph.inputs[i], graph.outputs[o]) for i, o in analysis.program.state]
     pairs = [(a, b) for a, b in pairs if tilings[a.outs[0]] != tilings[b.outs[0]]]
@@ -141,7 +141,7 @@ def _computed_from_inputs(graph: Graph) -> set[int]:
 
 
 def conflicts(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """An argument that is pinned one way, and then has to be moved to another."""
+    """Report arguments that are pinned to one sharding, and then have to be moved to another."""
     if not analysis.is_propagated:
         return
     carriers = _carriers(analysis)
@@ -175,7 +175,7 @@ def conflicts(analysis: WasteAnalysis) -> Iterator[Finding]:
 
 
 def _carriers(analysis: WasteAnalysis) -> dict[int, Op]:
-    """For each value that still lies on the axes of a pinned argument behind it, that argument."""
+    """Map each value that still has the axes of a pinned argument behind it to that argument."""
     graph, found = analysis.graph, {}
     for op in graph.walk():
         if op.signature.name == INPUT and op.signature.pin is not None:

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 KIND = "pipeline"
 _WAITING = 0.25
 """The share of the step that must be communication which no compute hides."""
-_PROMISING = 0.9
-"""The search takes seconds, so the formula must first promise this share of the step's time."""
+_WORTH_A_SEARCH = 0.9
+"""A search takes seconds, so it runs only if the estimate is under this share of the step."""
 
 
-def promising_layout(solution: Solution) -> Layout | None:
-    """For a searched plan that waits much, the pipeline that the formula says could be faster."""
+def faster_layout(solution: Solution) -> Layout | None:
+    """Find a pipeline that is estimated to be faster, if the searched plan waits much."""
     program, cost, mesh = solution.program, solution.breakdown.cost, solution.mesh
     waiting = cost.seconds - cost.compute_seconds
     if solution.search is None or program.options.pipeline or waiting < _WAITING * cost.seconds:
@@ -40,15 +40,15 @@ def promising_layout(solution: Solution) -> Layout | None:
     for place in [mesh] if names_axes else [mesh, mesh.size]:
         with contextlib.suppress(ShardplanError):
             layouts += ranked_layouts(program, place)[:1]
-    promising = (each for each in layouts if each.seconds <= _PROMISING * cost.seconds)
-    return min(promising, key=lambda each: each.seconds, default=None)
+    faster = (each for each in layouts if each.seconds <= _WORTH_A_SEARCH * cost.seconds)
+    return min(faster, key=lambda each: each.seconds, default=None)
 
 
 def slow_links(analysis: WasteAnalysis) -> Iterator[Finding]:
     solution, program, cost = analysis.solution, analysis.program, analysis.cost
     if (saved := program.options.plan) is not None and saved.record.cost == cost:
         yield from (finding for finding in saved.record.findings if finding.kind == KIND)
-    if (layout := promising_layout(solution)) is None:
+    if (layout := faster_layout(solution)) is None:
         return
     is_same = layout.sizes == dict(solution.mesh.shape)
     mesh = solution.mesh if is_same else meshes.from_sizes(layout.sizes)

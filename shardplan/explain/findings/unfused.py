@@ -37,9 +37,9 @@ class _Growth(NamedTuple):
     """How a value came to be far larger than its sources."""
 
     source_bytes: int
-    """Of the largest of them."""
+    """The size of the largest source."""
     origin: Op | None
-    """The operation that combined them. None for a mere broadcast, or what a loop is handed."""
+    """The operation that combined the sources, or None for a broadcast or a loop's operand."""
 
 
 class _Spill(NamedTuple):
@@ -91,7 +91,7 @@ def _passes_on(op: Op) -> bool:
 
 
 def _enters_every_trip(op: Op) -> bool:
-    """What a loop reads in each trip was stored so that it need not be made again."""
+    """Whether ``op`` hands a loop a value that was stored so that no trip has to make it."""
     return op.signature.name == LINK and op.signature.params["role"] == "invariant"
 
 
@@ -121,7 +121,7 @@ def _grown(analysis: WasteAnalysis) -> dict[int, _Growth]:
 
 
 def _origin_rank(origin: Op, reader: Op) -> tuple[int, bool, bool]:
-    """Where scores meet a mask, the scores count: the larger, a product, and the earlier."""
+    """Rank the origins of a value, so that scores beat a mask: larger, a product, earlier."""
     size = math.prod(origin.signature.results[0].shape)
     return size, TRAITS[origin.signature.name].contraction, origin is not reader
 

@@ -62,11 +62,11 @@ def nearest_rules(solution: Solution, record: Record) -> LogicalRules:
 def _cheapest(
     solution: Solution, prober: Prober, tables: Sequence[list[Rule]]
 ) -> tuple[list[Rule], Cost]:
-    """Near is not always fast. So go on to the next nearest until one is as good as the plan."""
+    """Price tables, nearest first, until one is as good as the plan. Return the cheapest."""
 
     def is_clearly_better(cost: Cost, other: Cost) -> bool:
-        room = max(other.peak_memory, solution.program.memory_limit)
-        return cost.peak_memory <= room and cost.seconds * _CLOSE < other.seconds
+        allowed = max(other.peak_memory, solution.program.memory_limit)
+        return cost.peak_memory <= allowed and cost.seconds * _CLOSE < other.seconds
 
     def priced(table: list[Rule]) -> tuple[list[Rule], Cost]:
         program = prober.program(table, by_metadata=True)
@@ -114,7 +114,7 @@ def _arguments(
 def _constraints(
     solution: Solution, prober: Prober, found: ConstraintNames
 ) -> Iterator[tuple[Target, int]]:
-    """A plan that obeyed its constraints has them as the present rules give them.
+    """Yield the plan's sharding at each named constraint, with the bytes that pass it.
 
     Any other has no constraints, and may have been rewritten. So the function is searched with its
     named dimensions open, and with the plan's shardings for its arguments and results.

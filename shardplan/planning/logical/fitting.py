@@ -27,7 +27,7 @@ class Target(NamedTuple):
     shape: tuple[int, ...]
     spec: Spec
     is_argument: bool
-    """If so, its sizes must divide evenly."""
+    """Whether the array is an argument, whose sizes must divide evenly."""
     is_nnx: bool
 
 
@@ -43,7 +43,7 @@ def nearest_tables(
     bytes_of: Mapping[Target, int],
     mesh: Mapping[str, int],
 ) -> list[list[Rule]]:
-    """``present`` with other rules for some ``free`` names. The nearest table comes first.
+    """Fit tables that change the ``present`` rules for some ``free`` names, nearest first.
 
     No two shard every target alike, and all can be applied to as many targets as the first.
     """

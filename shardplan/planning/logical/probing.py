@@ -75,7 +75,7 @@ class Prober:
     def __init__(self, solution: Solution) -> None:
         self._solution, program = solution, solution.program
         self.rules: list[Rule] = [(name, axes) for name, axes in program.axis_rules or ()]
-        """Those that were in force when the plan was made."""
+        """The rules that were in force when the plan was made."""
         shapes = [compat.abstract_argument(aval, None) for aval in program.signature.avals]
         args, kwargs, _ = program.signature.rebuild(program.signature.skeleton.values(shapes))
         self._call = tuple(args), kwargs
@@ -90,7 +90,7 @@ class Prober:
         return [(self._listener, None), *opened.items(), *others]
 
     def program(self, rules: Sequence[Rule], *, by_metadata: bool = False) -> Program:
-        """With the plan's shardings as pins, but ``by_metadata`` for the arrays that have any."""
+        """Trace under ``rules``, pinned as the plan is or, ``by_metadata``, as the boxes say."""
         solution, old = self._solution, self._solution.program
         inputs = [sharding.spec for sharding in solution.shardings(outputs=False)]
         outputs = [sharding.spec for sharding in solution.shardings(outputs=True)]
@@ -158,7 +158,7 @@ class Prober:
 
 
 def _constraints(jaxpr: compat.Jaxpr) -> list[compat.Eqn]:
-    """A body comes once for each call, since traces may differ in which bodies they share."""
+    """List the constraints once for each call, since traces may share different bodies."""
     eqns = all_eqns(jaxpr, calls.bodies)
     return [eqn for eqn in eqns if eqn.primitive.name == "sharding_constraint"]
 

@@ -1,7 +1,7 @@
 """Plan several steps that take turns on the same devices, and share some of their arrays.
 
-residents.py   finds the arrays that stay between calls, and what the user pinned them to
-settling.py    gives those their tilings on one mesh, and plans each step around them
+persistent.py    finds the arrays that stay between calls, and what the user pinned them to
+coordination.py  gives those their tilings on one mesh, and plans each step around them
 """
 
 from __future__ import annotations
@@ -16,7 +16,12 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
 from shardplan.planning.planner import searched
 from shardplan.planning.solution import Solution
-from shardplan.planning.together.settling import MOST_LEADERS, Outcome, Settling, best_of
+from shardplan.planning.together.coordination import (
+    MOST_GREEDY_ORDERS,
+    Coordinator,
+    Outcome,
+    best_of,
+)
 from shardplan.program import Program, axis_names
 from shardplan.program.axis_names import NamedAxes
 from shardplan.program.options import Options
@@ -34,7 +39,7 @@ class Call(NamedTuple):
 
 
 def solve_together(calls: Sequence[Call], mesh: AnyMesh | int) -> list[Solution]:
-    """The smallest memory limit that any step states holds for all."""
+    """Plan all steps on one mesh, under the smallest memory limit that any of them states."""
     limit = min(filter(None, (call.options.memory_limit for call in calls)), default=None)
     calls = [call._replace(options=replace(call.options, memory_limit=limit)) for call in calls]
     arguments, times = [call.arguments for call in calls], [call.times for call in calls]
@@ -47,7 +52,7 @@ def solve_together(calls: Sequence[Call], mesh: AnyMesh | int) -> list[Solution]
         try:
             programs = choices.programs_on(each) if choices else [_program(c, each) for c in calls]
             with collector_paused():
-                outcomes += Settling(programs, arguments, times, each).outcomes()
+                outcomes += Coordinator(programs, arguments, times, each).outcomes()
         except ShardplanError as error:  # such as sizes that suit only another step's pins
             refusals.append(error)
     if not outcomes:
@@ -88,7 +93,7 @@ class _MeshChoice:
         return [each.program_on(mesh.shape) for each in self._tracings]
 
     def likely(self) -> list[AnyMesh]:
-        """Those that the leaders pick, and those on which the steps take least time apart."""
+        """List the meshes that the slowest steps pick alone, and those of least total time."""
         seconds: list[dict[MeshShape, float]] = []
         for solution, n in zip(map(searched, self._tracings), self._times):
             own = tuple(solution.mesh.shape.items()), solution.breakdown.cost
@@ -102,5 +107,5 @@ class _MeshChoice:
         tried = sorted((sizes for own in seconds for sizes in own), key=apart)
         # A step may refuse sizes that it has no figure for.
         by_all = [sizes for sizes in tried if all(sizes in own for own in seconds)]
-        picked = [next(iter(own)) for own in seconds[:MOST_LEADERS]]
+        picked = [next(iter(own)) for own in seconds[:MOST_GREEDY_ORDERS]]
         return [meshes.from_sizes(dict(s)) for s in dict.fromkeys(picked + tried[:1] + by_all[:1])]

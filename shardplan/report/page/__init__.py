@@ -25,7 +25,7 @@ from shardplan.sharding.axes import local_size
 from shardplan.units import format_bytes, format_seconds, type_name
 
 _MOST_ROWS = 2000
-"""Of the table of values, after equal ones are folded. The largest are kept."""
+"""The table of values shows this many of the largest, after equal ones are folded."""
 _MOST_LINES, _MOST_AT_PEAK, _MOST_COLLECTIVES = 12, 8, 500
 
 
@@ -78,7 +78,7 @@ def render(record: Record, values: Values, verdict: Sequence[summary.Verdict] = 
 
 
 def framed(page: str) -> str:
-    """For a notebook. The frame keeps the page's styles and script apart from the notebook's."""
+    """Wrap a page in a frame, which keeps its styles and script apart from a notebook's."""
     return (
         f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts" title="shardplan report" '
         'style="width: 100%; height: 760px; border: 0"></iframe>'
@@ -121,7 +121,7 @@ def _any_layer(scope: str) -> str:
 
 
 def _memory_chart(timeline: Sequence[int], limit: float) -> dict[str, Any]:
-    """In percent of the chart's width and height. A limit far above the peak is left off it."""
+    """Lay out the memory chart in percent. A limit far above the peak is left off it."""
     peak = max(timeline)
     top = 1.12 * (max(peak, limit) if limit <= 2 * peak else peak) or 1
     width = 100 / len(timeline)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardplan.rewrite.pipeline import Pipeline
 
 _MOST_CELLS = 3000
-"""With more, each box has a whole group of microbatches that go round together."""
+"""With more cells than this, each box shows a group of microbatches that go round together."""
 
 
 class Box(NamedTuple):
@@ -19,7 +19,7 @@ class Box(NamedTuple):
 
 
 def boxes(pipeline: Pipeline) -> list[Box]:
-    """The hue tells the microbatch, and later repeats are darker."""
+    """Lay out the schedule's boxes. The hue tells the microbatch, and later repeats are darker."""
     stages, count, repeats = pipeline.stages, pipeline.microbatches, pipeline.repeats
     group = stages if stages * count * repeats > _MOST_CELLS else 1
     starts, found = pipeline.tick_of(), []

@@ -11,7 +11,7 @@ reaches becomes a scan, and its partial sums become accumulators::
     cuts, terms, flows      how a primitive, and a body, run on a part
     phases                  which equations run in which loop
     batches, chunks         where to start
-    writing, loops          the new jaxpr, with `positions` and `kernels`
+    writing, loops          the new jaxpr, with `positions` and `kernel_grids`
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ __all__ = ["Candidate", "Split", "batch_candidates", "chunk_candidates", "in_par
 
 
 def in_parts(jaxpr: Jaxpr, split: Split) -> Jaxpr:
-    """The same function as ``jaxpr``, with the same inputs, outputs and effects."""
+    """Run the region that ``split`` names in a loop over parts, with the same results."""
     if split.parts == 1:
         return jaxpr
     analysis = analysis_of(jaxpr)
@@ -52,7 +52,7 @@ def in_parts(jaxpr: Jaxpr, split: Split) -> Jaxpr:
 
 
 def _has_seeds(analysis: Analysis, split: Split) -> bool:
-    """A saved split may come from another program."""
+    """Whether ``split`` fits this program. A saved one may have been made for another."""
     if split.parts < 1 or split.stride < 1 or not 0 <= split.scope < len(analysis.scopes):
         return False
     flat = analysis.scopes[split.scope].flat

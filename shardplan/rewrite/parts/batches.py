@@ -22,11 +22,11 @@ from shardplan.rewrite.parts.splits import MICROBATCH, Analysis, Candidate, Spli
 _MOST_STRANDED = 0.25
 """The share of the batch's work that may stay outside the loops, as a contrastive loss does."""
 _TRIED_ALIKE = 3
-"""Of arguments with one type, such as unrolled layers' weights, those that are read first."""
+"""Of the arguments of one type, such as unrolled layers' weights, only this many are tried."""
 
 
 def batch_candidates(jaxpr: Jaxpr, state: Collection[int]) -> list[Candidate]:
-    """Best first. ``state`` lists the inputs that come back as results."""
+    """List the possible batches, best first. ``state`` has the inputs that come back as results."""
     trials = _trials(analysis_of(jaxpr), frozenset(state))
     return [trial.candidate(jaxpr) for trial in trials if trial.is_good]
 
@@ -75,7 +75,7 @@ class _Trial:
     @cached_property
     def first(self) -> Node:
         """The first contraction on parts, or failing that the first reader of the batch."""
-        region = [self.flat.nodes[index] for index in self.phases.ways]
+        region = [self.flat.nodes[index] for index in self.phases.specs]
         readers = self.flat.readers[self.flat.invars[self.seed.seeds[0][0]]]
         return next((node for node in region if node.flops), self.flat.nodes[readers[0]])
 
@@ -97,7 +97,7 @@ class _Trial:
 
     @property
     def likelihood(self) -> tuple[float, ...]:
-        """The more work, the likelier it is the batch. Then a leading dimension is."""
+        """A key that ranks guesses at the batch: by their work, and then by a leading dimension."""
         share = self.reach / max(1, self.analysis.flat.flops or self.reach)
         return round(share, 1), -self.seed.scope, -self.seed.seeds[0][1], self.phases.size
 
@@ -125,7 +125,7 @@ class _Trial:
 
     def why(self, jaxpr: Jaxpr) -> str:
         phases, rows = self.phases, f"The rows of {self.label(jaxpr)}"
-        is_stranded = not phases.ways or self.covered < (1 - _MOST_STRANDED) * self.reach
+        is_stranded = not phases.specs or self.covered < (1 - _MOST_STRANDED) * self.reach
         if is_stranded and phases.refusals:
             coupled = max(phases.refusals, key=lambda each: bool(each.nodes[-1].flops))
             lines = filter(None, (node.source for node in coupled.nodes))
@@ -189,7 +189,7 @@ def _in_scope(analysis: Analysis, scope: int, inputs: Sequence[int]) -> list[_Tr
                     trials.append(trial)
 
     def is_weight(trial: _Trial) -> bool:
-        """A function that returns gradients has a result of each weight's type."""
+        """Whether it cuts only weights: inputs whose types come back among the gradients."""
         avals = [flat.invars[index].aval for index, _ in trial.inputs or trial.seed.seeds]
         return has_gradients and all(
             (a.shape, a.dtype) in returned and jnp.issubdtype(a.dtype, jnp.inexact) for a in avals
@@ -203,7 +203,7 @@ def _in_scope(analysis: Analysis, scope: int, inputs: Sequence[int]) -> list[_Tr
 
 
 def _joint(analysis: Analysis, scope: int, trials: Sequence[_Trial]) -> Iterator[_Trial]:
-    """Two towers that meet only in a contrastive loss each look like a batch of their own."""
+    """Yield guesses that cut several arguments, as two towers with a contrastive loss need."""
     leading = [trial for trial in trials if trial.seed.seeds[0][1] == 0]
     for size in dict.fromkeys(trial.phases.size for trial in leading):
         alike = [trial for trial in leading if trial.phases.size == size]
@@ -215,7 +215,7 @@ def _joint(analysis: Analysis, scope: int, trials: Sequence[_Trial]) -> Iterator
 
 
 def _in_users_loop(analysis: Analysis) -> Iterator[_Trial]:
-    """A loop that accumulates gradients may couple the rows of a trip, by a masked mean say."""
+    """Yield guesses within the user's accumulation loop, whose whole trips may be coupled."""
     for number, scope in enumerate(analysis.scopes):
         loop = scope.around[0] if len(scope.around) == 1 else None
         if loop and loop.name == "scan" and loop.flops >= 0.9 * analysis.flat.flops > 0:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from shardplan.compat import Jaxpr, Var
-from shardplan.rewrite.parts.cuts import Cut, cut_way
+from shardplan.rewrite.parts.cuts import Cut, cut_spec
 from shardplan.rewrite.parts.flat import Flat, Node, elements, nbytes
 from shardplan.rewrite.parts.phases import MOST_FLOPS, MOST_PHASES, Phases, Seeds, phases_for
 from shardplan.rewrite.parts.splits import CHUNK, Analysis, Candidate, Split, analysis_of
@@ -23,11 +23,11 @@ _LEAST = 256
 """A region that is so many times smaller than the largest is not looked at."""
 
 Group = dict[int, list[int]]
-"""By scope, the nodes that are seeds."""
+"""The positions of the seed nodes, by the position of their scope."""
 
 
 def chunk_candidates(jaxpr: Jaxpr) -> list[Candidate]:
-    """Largest first. A region comes once for each dimension that it can be cut along."""
+    """List the regions that can be chunked, largest first, once for each dimension to cut."""
     analysis = analysis_of(jaxpr)
     if CHUNK not in analysis.found:
         analysis.found[CHUNK] = list(_candidates(analysis))
@@ -85,8 +85,10 @@ def chunk_plans(analysis: Analysis, seed: Split) -> dict[Flat, Phases]:
 def _phases(analysis: Analysis, flat: Flat, seeds: Sequence[int], dim: int) -> Phases | None:
     large = _large_values(flat, seeds)
     seed = flat.nodes[seeds[0]].eqn
-    wide, way = elements(seed.outvars[0]), cut_way(seed, len(seed.invars), Cut(dim))
-    if way is None or any(s and 2 * elements(x) > wide for x, s in zip(seed.invars, way.operands)):
+    wide, spec = elements(seed.outvars[0]), cut_spec(seed, len(seed.invars), Cut(dim))
+    if spec is None or any(
+        s and 2 * elements(x) > wide for x, s in zip(seed.invars, spec.operands)
+    ):
         return None  # along this dimension it is no larger than what it is made of
     if not large.isdisjoint(flat.results):
         return None
@@ -128,7 +130,7 @@ def _large_values(flat: Flat, seeds: Sequence[int]) -> set[Var]:
 
 
 def _groups(analysis: Analysis) -> list[Group]:
-    """Largest first, and otherwise in the order of the program."""
+    """Group the seeds that have the same line and shapes, with the largest results first."""
     if "groups" not in analysis.found:
         groups: dict[Hashable, Group] = {}
         sizes: dict[Hashable, int] = {}

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, Sharding
 
+from shardplan import compat
 from shardplan.compat import Eqn
-from shardplan.rewrite.parts import kernels, positions
+from shardplan.rewrite.parts import kernel_grids, positions
 from shardplan.rewrite.parts.terms import is_narrow, runs_on_terms
 from shardplan.rules import TRAITS, rule_for
 from shardplan.rules.linearity import adds_up
@@ -51,34 +52,34 @@ State = Cut | Partial | None
 States = tuple[State, ...]
 
 
-class Way(NamedTuple):
-    """How an equation runs in a part."""
+class OpSpec(NamedTuple):
+    """The state of each operand and result of an equation that runs on one part."""
 
     operands: States
     results: States
-    room: int = 0
-    """The number of parts must divide it."""
+    most_parts: int = 0
+    """The number of parts must divide this. Zero allows any number."""
     bodies: tuple[Any, ...] = ()
     """The ``Flow`` of each body."""
 
 
 MARKS = frozenset(["optimization_barrier", "device_put", "reshard"])
-"""Each result is the operand in its place."""
+"""The primitives whose results are their operands, unchanged."""
 
 _COMBINED = {"reduce_max": "max", "reduce_min": "min", "reduce_or": "or", "reduce_and": "and"}
 _SCATTER_SUMS = names("scatter-add scatter-sub")
 _SOURCES = frozenset(["broadcast_in_dim", "iota", "empty"])
-"""They can make a part of a dimension that no operand has."""
+"""The primitives that can make a part of a dimension which no operand has."""
 _WIDENED = names("dot_general conv_general_dilated ragged_dot_general reduce_sum") | _SCATTER_SUMS
 _SHIFTS = frozenset(["concatenate", "split", "slice", "pad"])
 
 
-def whole_way(eqn: Eqn) -> Way:
-    return Way((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
+def whole_spec(eqn: Eqn) -> OpSpec:
+    return OpSpec((None,) * len(eqn.invars), (None,) * len(eqn.outvars))
 
 
-def cut_way(eqn: Eqn, position: int, cut: Cut) -> Way | None:
-    """How ``eqn`` runs if the operand, or counting on the result, at ``position`` is cut."""
+def cut_spec(eqn: Eqn, position: int, cut: Cut) -> OpSpec | None:
+    """How ``eqn`` runs if the tensor at ``position``, among its operands and results, is cut."""
     name, atoms = eqn.primitive.name, (*eqn.invars, *eqn.outvars)
     if TRAITS[name].holds_shapes or not all(hasattr(atom.aval, "dtype") for atom in atoms):
         return None
@@ -99,12 +100,13 @@ def cut_way(eqn: Eqn, position: int, cut: Cut) -> Way | None:
         return None
     operands: list[State] = list(cuts[: len(eqn.invars)])
     results: list[State] = list(cuts[len(eqn.invars) :])
-    room = factor.size // stride
+    most_parts = factor.size // stride
     if name == "pallas_call":
-        room = math.gcd(room, kernels.room(signature, rule, [cut and cut.dim for cut in cuts]))
+        dims = [cut and cut.dim for cut in cuts]
+        most_parts = math.gcd(most_parts, kernel_grids.most_parts(signature, rule, dims))
     elif name == CONSTRAINT:  # each shard of a part must have as many rows
         rows, shards = eqn.invars[0].aval.shape[cut.dim], _shards(eqn.params["sharding"], cut.dim)
-        room = math.gcd(room, rows // math.gcd(rows, shards))
+        most_parts = math.gcd(most_parts, rows // math.gcd(rows, shards))
     elif name == "conv_general_dilated" and len(holders) == 3:
         return None  # its parameters count the groups
     if factor.kind is Kind.PASS:
@@ -112,21 +114,21 @@ def cut_way(eqn: Eqn, position: int, cut: Cut) -> Way | None:
         is_made = any(operands) or name in _SOURCES
         is_complete = all(results) or (name == "pallas_call" and rule.origin != "user")
         if is_placed and is_made and is_complete:
-            return Way(tuple(operands), tuple(results), room)
+            return OpSpec(tuple(operands), tuple(results), most_parts)
     elif factor.kind is Kind.REDUCTION and not any(results):
         if name in _COMBINED:
-            return Way(tuple(operands), (Partial(_COMBINED[name]),), room)
+            return OpSpec(tuple(operands), (Partial(_COMBINED[name]),), most_parts)
         if name in _SCATTER_SUMS and operands[0] is None:
             operands[0] = SUM  # what it adds to counts once
         elif factor.positional:
             return None
         if rule.additive and all(_gives_terms(name, var.aval.dtype) for var in eqn.outvars):
-            return Way(tuple(operands), (SUM,) * len(results), room)
+            return OpSpec(tuple(operands), (SUM,) * len(results), most_parts)
     return None
 
 
 def _gives_terms(name: str, dtype: Any) -> bool:
-    """A kernel cannot be told to give its narrow result in float32."""
+    """Whether the primitive can give partial sums of this dtype without rounding them."""
     return adds_up(dtype) and (not is_narrow(dtype) or name in _WIDENED)
 
 
@@ -151,7 +153,7 @@ def _factor_at(rule: Rule, tensor: int, cut: Cut) -> tuple[int, int] | None:
 
 
 def _cut_of(rule: Rule, signature: OpSignature, tensor: int, index: int, stride: int) -> Cut | None:
-    """None also if the factor is there twice, or if the factors do not make up its dimension."""
+    """Cut a tensor along factor ``index``, or return None if no one dimension expresses that."""
     dims = [dim for dim, factors in enumerate(rule.tensors[tensor]) if index in factors]
     if len(dims) != 1:
         return None
@@ -162,16 +164,16 @@ def _cut_of(rule: Rule, signature: OpSignature, tensor: int, index: int, stride:
     return Cut(dims[0], stride * math.prod(sizes[factors.index(index) + 1 :]))
 
 
-def _drawn(eqn: Eqn, cut: Cut) -> Way | None:
-    """Threefry's bits are a function of the key and the place, so a part can draw its own."""
+def _drawn(eqn: Eqn, cut: Cut) -> OpSpec | None:
+    """Cut ``random_bits``. Threefry hashes a key and a position, so a part can draw its own."""
     key, bits = eqn.invars[0].aval, eqn.outvars[0].aval
-    if str(key.dtype) != "key<fry>" or not positions.can_draw(eqn):
+    if not compat.is_threefry_key(key) or not positions.can_draw(eqn):
         return None
-    return Way((None,), (cut,), bits.shape[cut.dim] // cut.stride)
+    return OpSpec((None,), (cut,), bits.shape[cut.dim] // cut.stride)
 
 
-def _shifted(eqn: Eqn, cut: Cut) -> Way | None:
-    """Rows that move by a multiple of the parts stay in their part, as when two batches join."""
+def _shifted(eqn: Eqn, cut: Cut) -> OpSpec | None:
+    """Cut a slice, pad or concatenation that moves rows only by multiples of the parts."""
     params, atoms = eqn.params, (*eqn.invars, *eqn.outvars)
     lengths = [atom.aval.shape[cut.dim] for atom in atoms if atom.aval.shape]
     if len(set(lengths)) == 1 or 0 in lengths:
@@ -189,19 +191,19 @@ def _shifted(eqn: Eqn, cut: Cut) -> Way | None:
     if common % cut.stride or common * 4 < max(lengths):  # a few rows must not limit the parts
         return None
     cuts = tuple(cut if atom.aval.shape else None for atom in atoms)
-    return Way(cuts[: len(eqn.invars)], cuts[len(eqn.invars) :], common // cut.stride)
+    return OpSpec(cuts[: len(eqn.invars)], cuts[len(eqn.invars) :], common // cut.stride)
 
 
-def partial_way(eqn: Eqn, given: States) -> Way | None:
-    """How ``eqn`` runs on terms: it must be linear in them. None of ``given`` is a cut."""
+def partial_spec(eqn: Eqn, given: States) -> OpSpec | None:
+    """How ``eqn`` runs on partial results, or None if it is not linear in them."""
     name, terms = eqn.primitive.name, {k for k, state in enumerate(given) if state}
     kinds = {state for state in given if isinstance(state, Partial)}
     if kinds == {Partial(name)} and name != "add":
-        return Way(given, (Partial(name),))
+        return OpSpec(given, (Partial(name),))
     if name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype:
-        return Way(given, given)  # it only changes a weak type
+        return OpSpec(given, given)  # it only changes a weak type
     linear = runs_on_terms(eqn, terms) if kinds == {SUM} else None
     if linear is None:
         return None
     operands = tuple(SUM if k in linear else None for k in range(len(given)))
-    return Way(operands, (SUM,) * len(eqn.outvars))
+    return OpSpec(operands, (SUM,) * len(eqn.outvars))

@@ -1,6 +1,6 @@
-"""A jaxpr as one list of equations, with its ``jit`` calls opened, and the way back.
+"""Turn a jaxpr into one list of equations, with its calls inlined, and back again.
 
-A loop's edge may fall in the middle of a call, so calls are opened. Each equation remembers the
+A loop's edge may fall in the middle of a call, so calls are inlined. Each equation remembers the
 calls that it stood in, and is put back into them at the end: reports find the user's line there.
 """
 
@@ -24,9 +24,7 @@ from shardplan.jaxprs.walk import trips_of
 from shardplan.rewrite.broadcasts import BroadcastSinker
 from shardplan.rewrite.parts.preparing import Preparer
 from shardplan.rewrite.safety import Change, allows
-from shardplan.rules import TRAITS
-from shardplan.rules.traits import LocalShapes
-from shardplan.rules.work import signature_of
+from shardplan.rules.work import own_flops
 
 
 @dataclass(eq=False)
@@ -40,10 +38,8 @@ class Node:
         self.reads = variables(self.eqn.invars)
         self.has_effects = not allows(self.eqn, Change.REPEAT)
         self.trips: int = trips_of(self.eqn)
-        self.flops: float = self.trips * sum(body.flops for body in self.bodies)
-        if (count := TRAITS[self.name].flops) is not None:
-            signature = signature_of(self.eqn)
-            self.flops = count(signature, LocalShapes(tuple(t.shape for t in signature.tensors), 1))
+        own, inside = own_flops(self.eqn), sum(body.flops for body in self.bodies)
+        self.flops: float = self.trips * inside if own is None else own
 
     @property
     def source(self) -> str | None:
@@ -72,7 +68,7 @@ class Flat:
         return feeds
 
     def work(self, node: Node) -> float:
-        """Its FLOPs, or in code that has no contraction the elements that it writes."""
+        """The FLOPs of ``node`` or, in code with no contraction, the elements that it writes."""
         return node.flops if self.flops else sum(map(elements, node.eqn.outvars))
 
 

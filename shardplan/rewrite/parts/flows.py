@@ -15,7 +15,7 @@ from typing import Any
 from shardplan import compat
 from shardplan.compat import Eqn, Literal, Var
 from shardplan.rewrite.parts import cuts
-from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State, States, Way
+from shardplan.rewrite.parts.cuts import SUM, Cut, OpSpec, Partial, State, States
 from shardplan.rewrite.parts.flat import Flat, Node, elements
 from shardplan.rewrite.parts.preparing import is_zero
 from shardplan.rules import TRAITS
@@ -26,7 +26,7 @@ CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Coupled(Exception):
-    """An equation cannot run on parts."""
+    """Raised when an equation cannot run on parts."""
 
     def __init__(self, node: Node, how: str = "needs all the rows at once") -> None:
         self.how = how
@@ -35,7 +35,7 @@ class Coupled(Exception):
 
 
 class Narrower(Exception):
-    """An equation can run on parts only if their number divides ``size``."""
+    """Raised when an equation can run on parts only if their number divides ``size``."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -44,13 +44,13 @@ class Narrower(Exception):
 class Needs:
     """The steps that give some wanted values, and what those want from elsewhere.
 
-    ``how(index, position, state)`` is the way of a node whose result is wanted, or None if the
-    value comes from elsewhere. A way that gives it whole serves any want.
+    ``how(index, position, state)`` is the spec of a node whose result is wanted, or None if the
+    value comes from elsewhere. A spec that gives it whole serves any want.
     """
 
-    def __init__(self, flat: Flat, how: Callable[[int, int, State], Way | None]) -> None:
+    def __init__(self, flat: Flat, how: Callable[[int, int, State], OpSpec | None]) -> None:
         self._flat, self._how = flat, how
-        self._steps: dict[tuple[int, Way], None] = {}
+        self._steps: dict[tuple[int, OpSpec], None] = {}
         self.wants: dict[Var, list[State]] = {}
         self.given: list[Want] = []
 
@@ -61,22 +61,22 @@ class Needs:
             if type(var) is Literal or state in self.wants.setdefault(var, []):
                 continue
             self.wants[var].append(state)
-            index, way = flat.producer.get(var), None
+            index, spec = flat.producer.get(var), None
             if index is not None:
                 eqn = flat.nodes[index].eqn
                 position = eqn.outvars.index(var)
-                way = self._how(index, position, state)
-            if index is None or way is None:
+                spec = self._how(index, position, state)
+            if index is None or spec is None:
                 self.given.append((var, state))
-            elif way.results[position] != state:
-                assert way.results[position] is None, "only a whole value turns into another state"
+            elif spec.results[position] != state:
+                assert spec.results[position] is None, "only a whole value turns into another state"
                 pending.append((var, None))
-            elif (index, way) not in self._steps:
-                self._steps[index, way] = None
-                pending += zip(eqn.invars, way.operands)
+            elif (index, spec) not in self._steps:
+                self._steps[index, spec] = None
+                pending += zip(eqn.invars, spec.operands)
 
     @property
-    def steps(self) -> list[tuple[int, Way]]:
+    def steps(self) -> list[tuple[int, OpSpec]]:
         return sorted(self._steps, key=lambda step: step[0])
 
 
@@ -94,74 +94,80 @@ class Flow:
 
 
 class Follower:
-    """Finds ways that hold for every number of parts that divides ``size``."""
+    """Propagates cuts through equations, for every number of parts that divides ``size``."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._ways: dict[Any, Way | None] = {}
+        self._specs: dict[Any, OpSpec | None] = {}
         self._flows: dict[tuple[Flat, States, States], Flow | Coupled] = {}
 
-    def forward(self, node: Node, given: States) -> Way:
-        """The way of a node that has operands in these states. Whole ones may be wanted cut."""
-        way: Way | None
+    def forward(self, node: Node, given: States) -> OpSpec:
+        """Propagate the states of the operands to the results. It may also cut whole operands."""
+        spec: OpSpec | None
         if node.has_effects:
             raise Coupled(_with_effect(node), "has an effect, which must happen once")
         if node.bodies:
             try:
-                way = self._with_bodies(node, given, (None,) * len(node.eqn.outvars))
+                spec = self._with_bodies(node, given, (None,) * len(node.eqn.outvars))
             except Coupled as coupled:
                 outer = Coupled(node, coupled.how)
                 outer.nodes = [*coupled.nodes, node]
                 raise outer from None
         elif node.name in cuts.MARKS or TRAITS[node.name].only_marks:
-            way = Way(given, given)
+            spec = OpSpec(given, given)
         else:
             found = next(((k, s) for k, s in enumerate(given) if isinstance(s, Cut)), None)
-            way = self._cut_way(node, *found) if found else cuts.partial_way(node.eqn, given)
-        if way is None or any(has and has != wants for has, wants in zip(given, way.operands)):
+            spec = self._cut_spec(node, *found) if found else cuts.partial_spec(node.eqn, given)
+        if spec is None or any(has and has != wants for has, wants in zip(given, spec.operands)):
             raise Coupled(node)
-        if way.room % self.size:
-            common = math.gcd(way.room, self.size)
+        if spec.most_parts % self.size:
+            common = math.gcd(spec.most_parts, self.size)
             if common == 1:
                 raise Coupled(node, "has too few rows in each shard or block to divide")
             raise Narrower(common)
-        return way
+        return spec
 
-    def backward(self, node: Node, position: int, state: State) -> Way | None:
-        """A way to make just a part of a result, from operands that are whole."""
-        eqn, way = node.eqn, None
+    def backward(self, node: Node, position: int, state: State) -> OpSpec | None:
+        """Find how ``node`` can make just a part of one result, or return None if it cannot."""
+        eqn, spec = node.eqn, None
         if state == SUM and node.name == "broadcast_in_dim" and is_zero(eqn.invars[0]):
-            return Way((None,), (SUM,))
+            return OpSpec((None,), (SUM,))
         if not isinstance(state, Cut) or node.has_effects:
             return None
         wanted = tuple(state if k == position else None for k in range(len(eqn.outvars)))
         if node.bodies:
             try:
-                way = self._with_bodies(node, (None,) * len(eqn.invars), wanted)
+                spec = self._with_bodies(node, (None,) * len(eqn.invars), wanted)
             except (Coupled, Narrower):
                 return None
         elif node.name in cuts.MARKS or TRAITS[node.name].only_marks:
-            way = Way(wanted, wanted) if compat.is_on_device(eqn.invars[position].aval) else None
+            spec = (
+                OpSpec(wanted, wanted) if compat.is_on_device(eqn.invars[position].aval) else None
+            )
         else:
-            way = self._cut_way(node, len(eqn.invars) + position, state)
-        return way if way and way.room % self.size == 0 and way.results[position] == state else None
+            spec = self._cut_spec(node, len(eqn.invars) + position, state)
+        return (
+            spec
+            if spec and spec.most_parts % self.size == 0 and spec.results[position] == state
+            else None
+        )
 
-    def _cut_way(self, node: Node, position: int, cut: Cut) -> Way | None:
+    def _cut_spec(self, node: Node, position: int, cut: Cut) -> OpSpec | None:
         eqn = node.eqn
         avals = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
         key: Any = (eqn.primitive, eqn.ctx, position, cut, *avals, *eqn.params.items())
         try:
-            return self._ways[key]
+            return self._specs[key]
         except TypeError:  # a parameter cannot be hashed
             key = node, position, cut
         except KeyError:
             pass
-        if key not in self._ways:
-            self._ways[key] = cuts.cut_way(eqn, position, cut)
-        return self._ways[key]
+        if key not in self._specs:
+            self._specs[key] = cuts.cut_spec(eqn, position, cut)
+        return self._specs[key]
 
     def flow(self, flat: Flat, ins: Sequence[State], wanted: Sequence[State]) -> Flow:
-        """Results for which no state is ``wanted`` come as they are."""
+        """Propagate states through a body. A result with no ``wanted`` state keeps its own."""
         key = flat, tuple(ins), tuple(wanted)
         if key not in self._flows:
             try:
@@ -175,7 +181,7 @@ class Follower:
 
     def _follow(self, flat: Flat, ins: States, wanted: States) -> Flow:
         states = {id(var): state for var, state in zip(flat.invars, ins)}
-        ways: dict[int, Way] = {}
+        specs: dict[int, OpSpec] = {}
         reduced_by: dict[int, Node] = {}
         for index, node in enumerate(flat.nodes):
             given = tuple([states.get(id(atom)) for atom in node.eqn.invars])
@@ -183,20 +189,22 @@ class Follower:
                 continue
             cause = next((reduced_by[id(v)] for v in node.reads if id(v) in reduced_by), node)
             try:
-                ways[index] = self.forward(node, given)
+                specs[index] = self.forward(node, given)
             except Coupled:
                 if cause is node:
                     raise
                 raise Coupled(cause, "reduces over the rows, within a loop or call") from None
-            for var, state in zip(node.eqn.outvars, ways[index].results):
+            for var, state in zip(node.eqn.outvars, specs[index].results):
                 states[id(var)] = state
                 if isinstance(state, Partial):
                     reduced_by[id(var)] = cause
 
-        def how(index: int, position: int, state: State) -> Way:
+        def how(index: int, position: int, state: State) -> OpSpec:
             node = flat.nodes[index]
             return (
-                ways.get(index) or self.backward(node, position, state) or cuts.whole_way(node.eqn)
+                specs.get(index)
+                or self.backward(node, position, state)
+                or cuts.whole_spec(node.eqn)
             )
 
         needs = Needs(flat, how)
@@ -209,22 +217,22 @@ class Follower:
         needs.add(zip(flat.outvars, outs))
         return Flow(flat, ins, tuple(outs), needs)
 
-    def _with_bodies(self, node: Node, given: States, wanted: States) -> Way | None:
+    def _with_bodies(self, node: Node, given: States, wanted: States) -> OpSpec | None:
         if node.name == "scan":
             return self._scan(node, given, wanted)
         if node.name == "while":
             return self._while(node, given, wanted)
         if node.name == "cond":
-            way = None if given[0] else self._alternatives(node, given[1:], wanted)
-            return way and way._replace(operands=(None, *way.operands))
+            spec = None if given[0] else self._alternatives(node, given[1:], wanted)
+            return spec and spec._replace(operands=(None, *spec.operands))
         if node.name == "shard_map":
             return self._shard_map(node, given, wanted)
         if node.name in ("remat2", *CUSTOM_CALLS):
             return self._alternatives(node, given, wanted)
         return None
 
-    def _alternatives(self, node: Node, ins: States, outs: States) -> Way | None:
-        """Bodies that each take all the operands and give all the results."""
+    def _alternatives(self, node: Node, ins: States, outs: States) -> OpSpec | None:
+        """Propagate through bodies that each take all the operands and give all the results."""
         while True:
             flows = tuple(self.flow(body, ins, outs) for body in node.bodies)
             new_ins = tuple(
@@ -233,24 +241,24 @@ class Follower:
             )
             new_outs = tuple(_joined(node, *each) for each in zip(outs, *(f.outs for f in flows)))
             if new_ins == ins and all(flow.outs == new_outs for flow in flows):
-                return Way(ins, new_outs, bodies=flows)
+                return OpSpec(ins, new_outs, bodies=flows)
             ins, outs = new_ins, new_outs
 
-    def _shard_map(self, node: Node, given: States, wanted: States) -> Way | None:
-        """A shard has a run of rows, so its part is cut as the whole array's is, if it divides."""
+    def _shard_map(self, node: Node, given: States, wanted: States) -> OpSpec | None:
+        """Propagate through a ``shard_map``. Each shard is cut as the whole array is."""
         (body,) = node.bodies
 
-        def room(states: States) -> int:
+        def most_parts(states: States) -> int:
             placed = zip((*body.invars, *body.outvars), states)
             lengths = [(x.aval.shape[s.dim], s.stride) for x, s in placed if isinstance(s, Cut)]
             return math.gcd(*(1 if n % stride else n // stride for n, stride in lengths))
 
-        if (first := room(given + wanted)) % self.size:
-            return Way(given, wanted, first)
-        way = self._alternatives(node, given, wanted) if body.nodes else None
-        return way and way._replace(room=room(way.operands + way.results))
+        if (first := most_parts(given + wanted)) % self.size:
+            return OpSpec(given, wanted, first)
+        spec = self._alternatives(node, given, wanted) if body.nodes else None
+        return spec and spec._replace(most_parts=most_parts(spec.operands + spec.results))
 
-    def _scan(self, node: Node, given: States, wanted: States) -> Way | None:
+    def _scan(self, node: Node, given: States, wanted: States) -> OpSpec | None:
         consts, carried = compat.scan_counts(node.eqn.params)
         xs, ys = given[consts + carried :], wanted[carried:]
         if any(isinstance(state, Cut) and state.dim == 0 for state in xs + ys):
@@ -259,10 +267,12 @@ class Follower:
         ins = given[:consts] + carry + _moved(xs, -1)
         flow = self._around(node, node.bodies[0], ins, consts, carried, _moved(ys, -1))
         operands = flow.ins[: consts + carried] + _moved(flow.ins[consts + carried :], 1)
-        return Way(operands, flow.outs[:carried] + _moved(flow.outs[carried:], 1), bodies=(flow,))
+        return OpSpec(
+            operands, flow.outs[:carried] + _moved(flow.outs[carried:], 1), bodies=(flow,)
+        )
 
-    def _while(self, node: Node, given: States, wanted: States) -> Way | None:
-        """All parts make the same trips, or under ``vmap`` each row makes its own."""
+    def _while(self, node: Node, given: States, wanted: States) -> OpSpec | None:
+        """Propagate through a ``while`` whose trips are equal in all parts, or mapped by row."""
         tests, consts = node.eqn.params["cond_nconsts"], node.eqn.params["body_nconsts"]
         carry = tuple(_joined(node, *pair) for pair in zip(given[tests + consts :], wanted))
         body = self._around(
@@ -270,18 +280,18 @@ class Follower:
         )
         test = self.flow(node.bodies[0], given[:tests] + body.outs, (None,))
         if test.outs[0] is None and not node.bodies[0].outvars[0].aval.shape:
-            return Way(test.ins[:tests] + body.ins, body.outs, bodies=(test, body))
+            return OpSpec(test.ins[:tests] + body.ins, body.outs, bodies=(test, body))
         if isinstance(test.outs[0], Cut):
             carry = tuple(_joined(node, state, test.outs[0]) for state in body.outs)
             body = self._around(node, node.bodies[1], body.ins[:consts] + carry, consts, len(carry))
             test = self.flow(node.bodies[0], given[:tests] + carry, test.outs)
-            return Way(test.ins[:tests] + body.ins, body.outs, bodies=(test, body))
+            return OpSpec(test.ins[:tests] + body.ins, body.outs, bodies=(test, body))
         return None
 
     def _around(
         self, node: Node, body: Flat, ins: States, first: int, carried: int, ys: States = ()
     ) -> Flow:
-        """The flow of a loop's body in which each carry leaves in the state that it came in."""
+        """Propagate through a loop's body until each carry leaves in the state that it came in."""
         while True:
             flow = self.flow(body, ins, ins[first : first + carried] + ys)
             new = [state or _only_cut(flow.wants(k)) for k, state in enumerate(ins)]
@@ -335,7 +345,7 @@ def _only_cut(wants: Sequence[State]) -> State:
 
 
 def _joined(node: Node, *states: State) -> State:
-    """The one state of a value that comes from several places."""
+    """The state of a value that comes from several places. Raises ``Coupled`` if they differ."""
     distinct = set(filter(None, states))
     if len(distinct) > 1:
         raise Coupled(node)

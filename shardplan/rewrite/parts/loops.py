@@ -37,7 +37,7 @@ _COMBINE = {
 
 
 def rewritten(jaxpr: Jaxpr, flat: Flat, plans: Mapping[Flat, Phases], parts: Parts) -> Jaxpr:
-    """``jaxpr``, whose flat form is ``flat``, with loops in the bodies that have ``plans``."""
+    """Write the loops of ``plans`` into ``jaxpr``, whose flat form is ``flat``."""
 
     def with_loops(flat: Flat, eqns: list[Eqn]) -> list[Placed] | None:
         if (phases := plans.get(flat)) is None:
@@ -50,7 +50,7 @@ def rewritten(jaxpr: Jaxpr, flat: Flat, plans: Mapping[Flat, Phases], parts: Par
 
 
 def _in_order(flat: Flat, groups: Mapping[int, list[Placed]]) -> list[Placed]:
-    """In the order of their keys, as far as what they read allows. Effects keep their order."""
+    """Sort the groups topologically, and otherwise by their keys. Effects keep their order."""
     writer = {id(v): key for key, group in groups.items() for p in group for v in p.eqn.outvars}
     waits = {
         key: {writer.get(id(atom), key) for each in group for atom in each.eqn.invars} - {key}
@@ -76,7 +76,7 @@ def _in_order(flat: Flat, groups: Mapping[int, list[Placed]]) -> list[Placed]:
 
 
 def _loop(flat: Flat, loop: Loop, parts: Parts) -> list[Placed]:
-    """The scan, with the equations that rearrange its operands and results."""
+    """Write the scan of one phase, and the equations that rearrange its operands and results."""
     nodes = [flat.nodes[index] for index, _ in loop.needs.steps]
     depth = _shared_calls(nodes)
     at = next((node for node in nodes if node.flops), nodes[0])
@@ -199,7 +199,7 @@ def _combined(carry: jax.Array, term: jax.Array, state: State) -> jax.Array:
 
 
 def finished(x: jax.Array, like: Any, state: State) -> jax.Array:
-    """The whole value, from the loop's result."""
+    """Turn a result of the loop into the whole value, of the type ``like``."""
     if isinstance(state, Cut):
         rest = x.shape[state.dim + 1] // state.stride
         apart = lax.reshape(

@@ -26,7 +26,7 @@ import jax.numpy as jnp
 from shardplan import compat
 from shardplan.compat import Var
 from shardplan.rewrite.parts import cuts
-from shardplan.rewrite.parts.cuts import SUM, Cut, Partial, State, States, Way
+from shardplan.rewrite.parts.cuts import SUM, Cut, OpSpec, Partial, State, States
 from shardplan.rewrite.parts.flat import Flat, Node, elements, nbytes
 from shardplan.rewrite.parts.flows import Coupled, Follower, Narrower, Needs
 from shardplan.rules import TRAITS
@@ -34,7 +34,7 @@ from shardplan.rules import TRAITS
 MOST_FLOPS = 1.5
 """Phases may raise the FLOPs to this many times the original's."""
 MOST_PHASES = 4
-"""For a batch, or for each seed of a chunk."""
+"""The most phases that a batch, or each seed of a chunk, may take."""
 _SMALL = 16
 """Rows are kept for a later phase if that takes this many times less than the largest value."""
 
@@ -51,15 +51,15 @@ class Loop:
 class Seeds:
     inputs: Mapping[Var, Cut] = field(default_factory=dict)
     results: Mapping[Var, Cut] = field(default_factory=dict)
-    """Results of contractions."""
+    """The results of contractions that are cut, each with its cut."""
     may_join: Callable[[int], bool] = lambda index: True
     """Whether a node may be in the region."""
     most_phases: int = MOST_PHASES
-    """With more there are no loops. Just to plan them would take time quadratic in the depth."""
+    """With more phases no loops are planned, since that takes time quadratic in the depth."""
 
 
 def phases_for(flat: Flat, seeds: Seeds, size: int, followers: dict[int, Follower]) -> Phases:
-    """For as large a divisor of ``size`` as the equations allow."""
+    """Plan the loops for the largest divisor of ``size`` that the equations allow."""
     results = dict(seeds.results)
     while True:
         follower = followers.setdefault(size, Follower(size))
@@ -81,10 +81,10 @@ def _is_off_device(atom: Any) -> bool:
 class Phases:
     def __init__(self, flat: Flat, seeds: Seeds, follower: Follower) -> None:
         self.flat, self.size, self.follower, self._seeds = flat, follower.size, follower, seeds
-        self.ways: dict[int, Way] = {}
-        """Of the nodes in the region."""
+        self.specs: dict[int, OpSpec] = {}
+        """How each node in the region runs, by its position."""
         self.states: dict[Var, State] = {}
-        """Of their results."""
+        """The state of each value that the region makes."""
         self.refusals: list[Coupled] = []
         self.stranded = 0.0
         """The work that stays outside because it depends on rows that were put back together."""
@@ -97,7 +97,7 @@ class Phases:
         self._after: dict[Var, int] = {}
         """How many loops must have ended before a value is whole outside them."""
         self._early: dict[Var, int] = {}
-        """The first loop that can have it whole. That is sooner if it is the same in each part."""
+        """The first loop that can read each value whole. One that all parts share comes sooner."""
         self._joined: set[Var] = set()
         """The cut values that something outside reads."""
         self._returned = set(flat.results)
@@ -108,7 +108,7 @@ class Phases:
 
     @property
     def covered(self) -> float:
-        return sum(self.flat.work(self.flat.nodes[index]) for index in self.ways)
+        return sum(self.flat.work(self.flat.nodes[index]) for index in self.specs)
 
     @property
     def repeated(self) -> float:
@@ -133,11 +133,11 @@ class Phases:
         after, early, tainted, last_effect = self._after, self._early, set[Var](), 0
         for index, node in enumerate(self.flat.nodes):
             refusals, outs = len(self.refusals), node.eqn.outvars
-            way = self._way(index, node)
-            if way is not None:
-                phase = self._first_loop(node, way)
-                self.ways[index] = way
-                for var, state in zip(outs, way.results):
+            spec = self._spec(index, node)
+            if spec is not None:
+                phase = self._first_loop(node, spec)
+                self.specs[index] = spec
+                for var, state in zip(outs, spec.results):
                     self.states[var], self._phase[var], after[var] = state, phase, phase + 1
                     early[var] = phase if state is None else phase + 1
                 continue
@@ -153,42 +153,42 @@ class Phases:
             for var in outs if outside else ():
                 after[var], early[var] = outside, inside
 
-    def _first_loop(self, node: Node, way: Way) -> int:
+    def _first_loop(self, node: Node, spec: OpSpec) -> int:
         phase = 0
-        for atom, state in zip(node.eqn.invars, way.operands):
+        for atom, state in zip(node.eqn.invars, spec.operands):
             if type(atom) is not compat.Literal:
                 is_at_hand = state is not None and self.states.get(atom) == state
                 phase = max(phase, self._phase[atom] if is_at_hand else self._early.get(atom, 0))
         return phase
 
-    def _way(self, index: int, node: Node) -> Way | None:
-        """None for a node outside the region."""
+    def _spec(self, index: int, node: Node) -> OpSpec | None:
+        """How ``node`` runs on a part, or None if it stays outside the region."""
         if not self._seeds.may_join(index):
             return None
         rows = [var for var in node.reads if isinstance(self.states.get(var), Cut)]
         if rows:
-            way = self._forward(node, {var: self.states[var] for var in rows})
+            spec = self._forward(node, {var: self.states[var] for var in rows})
             # Rows that are joined anyway need no later loop. Nor may rows be made again to be
             # compared with their maximum, as its derivative does: they might round differently.
             is_exact = node.name == "eq" and jnp.issubdtype(rows[0].aval.dtype, jnp.inexact)
-            if way and (is_exact or self._joined.issuperset(rows)):
-                is_later = self._first_loop(node, way) > max(self._phase[var] for var in rows)
-                return None if is_later else way
-            return way
+            if spec and (is_exact or self._joined.issuperset(rows)):
+                is_later = self._first_loop(node, spec) > max(self._phase[var] for var in rows)
+                return None if is_later else spec
+            return spec
         for position, var in enumerate(node.eqn.outvars if node.flops else ()):
             if var in self._seeds.results:
                 return self.follower.backward(node, position, self._seeds.results[var])
         if hints := {var: self._hints[var] for var in node.reads if var in self._hints}:
-            way = self._forward(node, hints)
-            if way is None or node.flops or not self.flat.feeds_flops[index]:
-                return way
-            results = zip(node.eqn.outvars, way.results)
+            spec = self._forward(node, hints)
+            if spec is None or node.flops or not self.flat.feeds_flops[index]:
+                return spec
+            results = zip(node.eqn.outvars, spec.results)
             self._hints.update((var, state) for var, state in results if isinstance(state, Cut))
         elif self._saves_accumulator(node):
-            return cuts.partial_way(node.eqn, (SUM,) * len(node.reads))
+            return cuts.partial_spec(node.eqn, (SUM,) * len(node.reads))
         return None
 
-    def _forward(self, node: Node, known: Mapping[Var, State]) -> Way | None:
+    def _forward(self, node: Node, known: Mapping[Var, State]) -> OpSpec | None:
         atoms = node.eqn.invars
         given: States = tuple([None if type(a) is compat.Literal else known.get(a) for a in atoms])
         if node.name in cuts.MARKS and any(map(_is_off_device, (*atoms, *node.eqn.outvars))):
@@ -200,7 +200,7 @@ class Phases:
             return None
 
     def _saves_accumulator(self, node: Node) -> bool:
-        """Whether it adds two partial sums, or renames one on the way. Then one carry will do."""
+        """Whether ``node`` adds or passes on partial sums, so that they can share one carry."""
         reads, traits = node.reads, TRAITS[node.name]
         if not reads or self.states.get(reads[0]) != SUM or len(reads) != len(node.eqn.invars):
             return False
@@ -215,7 +215,7 @@ class Phases:
         )
 
     def _gather(self) -> None:
-        """From the results backwards: what runs outside, and what each loop has to give."""
+        """Walk back from the results to find what runs outside, and what each loop must give."""
         flat, exports = self.flat, dict[int, dict[Var, State]]()
         self.outside = {index for index, node in enumerate(flat.nodes) if node.has_effects}
 
@@ -230,7 +230,7 @@ class Phases:
 
         need_whole([*flat.results, *(v for i in sorted(self.outside) for v in flat.nodes[i].reads)])
         own: dict[int, list[int]] = {}
-        for index in self.ways:
+        for index in self.specs:
             own.setdefault(self._phase[flat.nodes[index].eqn.outvars[0]], []).append(index)
         largest = max((nbytes(v) for v, s in self.states.items() if isinstance(s, Cut)), default=0)
         for phase in sorted(own, reverse=True):
@@ -254,32 +254,32 @@ class Phases:
         index = self.flat.producer[var]
         return index, self.flat.nodes[index].eqn.outvars.index(var)
 
-    def _in_loop(self, phase: int, keeps: bool) -> Callable[[int, int, State], Way | None]:
-        """How this phase's loop gets a value. It ``keeps`` earlier rows, or makes them again."""
+    def _in_loop(self, phase: int, keeps: bool) -> Callable[[int, int, State], OpSpec | None]:
+        """Make the ``how`` of one loop's ``Needs``. It ``keeps`` earlier rows, or remakes them."""
 
-        def how(index: int, position: int, state: State) -> Way | None:
+        def how(index: int, position: int, state: State) -> OpSpec | None:
             node = self.flat.nodes[index]
             var = node.eqn.outvars[position]
             is_ready = self._after.get(var, 0) <= phase
-            if index in self.ways:
+            if index in self.specs:
                 own = self.states[var]
                 # A maximum is made again along with the rows that it will be compared with.
                 is_joined = var in self._joined and not TRAITS[node.name].selects
                 is_kept = keeps or is_joined or isinstance(own, Partial)
                 if is_ready and (is_kept or own not in (None, state)):
                     return None
-                return self.ways[index]
+                return self.specs[index]
             grows = elements(var) > max(map(elements, node.reads), default=0)
             if node.flops:
                 may_draw = self._seeds.may_join(index) and self.states.keys().isdisjoint(node.reads)
             else:
                 may_draw = grows or self._seeds.may_join(index)
-            way = self.follower.backward(node, position, state) if may_draw else None
-            if way is not None:
+            spec = self.follower.backward(node, position, state) if may_draw else None
+            if spec is not None:
                 if node.flops and isinstance(state, Cut):
                     self.drawn_in.setdefault(var, state)
-                return way
+                return spec
             is_fill = node.name == "broadcast_in_dim" and grows and not isinstance(state, Cut)
-            return None if is_ready and not is_fill else cuts.whole_way(node.eqn)
+            return None if is_ready and not is_fill else cuts.whole_spec(node.eqn)
 
         return how

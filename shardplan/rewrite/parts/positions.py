@@ -53,7 +53,7 @@ def _low_dims(shape: Shape) -> int:
 def bits(
     keys: jax.Array, part: jax.Array, shape: Shape, width: int, dim: int, stride: int, parts: int
 ) -> jax.Array:
-    """A part of ``random_bits``, for threefry keys. ``dim`` counts within ``shape``."""
+    """Draw one part of ``random_bits``, for threefry keys. ``dim`` counts within ``shape``."""
     local = (*keys.shape, *shape[:dim], shape[dim] // parts, *shape[dim + 1 :])
     data = jax.random.key_data(keys)
     key = [
@@ -95,7 +95,7 @@ def _multiply_add(x: jax.Array, factor: int, y: jax.Array) -> tuple[jax.Array, j
 
 
 def _paired_bits(key: list[jax.Array], index: jax.Array, size: int, width: int) -> jax.Array:
-    """Without ``jax_threefry_partitionable``, word ``i`` is hashed with word ``i + half``."""
+    """Draw bits with ``jax_threefry_partitionable`` off: word ``i`` is hashed with ``i + half``."""
     per_word = 32 // width
     words = -(-size // per_word)
     word, half = lax.div(index, np.uint32(per_word)), np.uint32(-(-words // 2))

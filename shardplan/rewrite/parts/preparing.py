@@ -1,4 +1,4 @@
-"""Three things that tracing leaves in a form which hides that rows are independent.
+"""Rewrite three things that tracing leaves in a form which hides that rows are independent.
 
 One is a broadcast that ``jax.grad`` has hoisted out of a scan (broadcasts.py). Another is work on a
 finished gradient within a scan (tails.py). The third is that ``x[arange(B), y]`` may read any row,
@@ -25,7 +25,7 @@ _INDEXED = frozenset(["gather", *SCATTERS.split()])
 
 
 class Preparer:
-    """Takes the equations of one jaxpr in order."""
+    """Rewrites the equations of one jaxpr, given in order, to show that rows are independent."""
 
     def __init__(self, sinker: BroadcastSinker, constants: Mapping[Var, Any]) -> None:
         self._sinker, self._constants = sinker, constants
@@ -46,7 +46,7 @@ class Preparer:
         return eqn if eqn is not None and eqn.primitive.name == name else None
 
     def _batched(self, eqn: Eqn) -> list[Eqn]:
-        """A gather or scatter, with each column of indices that counts the rows as a batch."""
+        """Make a batch dimension of each index column of a gather or scatter that counts rows."""
         array, indices, *updates = eqn.invars
         joined = self._made_by(indices, "concatenate")
         if joined is None or len(joined.invars) != indices.aval.shape[-1]:

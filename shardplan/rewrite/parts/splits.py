@@ -38,13 +38,13 @@ class Split:
 @dataclass(frozen=True)
 class Candidate:
     seed: Split
-    """With one part."""
+    """The split, with its number of parts left at 1."""
     source: str
     label: str
     size: int
-    """The number of parts must divide it."""
+    """The number of parts must divide this."""
     bytes: int
-    """Of the values that shrink: all of them for a microbatch, and the largest for a chunk."""
+    """The size of the values that shrink: their total for a microbatch, the largest for a chunk."""
     extra_flops: float
     """The FLOPs of the whole program in parts, over those without."""
     inputs: tuple[tuple[int, int], ...] = ()

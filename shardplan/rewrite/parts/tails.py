@@ -26,7 +26,7 @@ from shardplan.rules import TRAITS
 
 
 def with_tail_apart(scan: Eqn) -> list[Eqn]:
-    """One scan, or two that together give the same results."""
+    """Split ``scan`` in two if it works on finished sums. Otherwise return it alone."""
     if not is_backward(scan) or scan.params["jaxpr"].constvars:
         return [scan]
     body = inlined(scan.params["jaxpr"], checkpoints=True)

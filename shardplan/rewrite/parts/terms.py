@@ -32,8 +32,8 @@ def runs_on_terms(eqn: Eqn, given: Collection[int]) -> Positions | None:
     if not all(hasattr(atom.aval, "dtype") for atom in (*eqn.invars, *eqn.outvars)):
         return None
     dtypes = ([atom.aval.dtype for atom in side] for side in (eqn.invars, eqn.outvars))
-    ways = linear_in(eqn.primitive.name, *dtypes)
-    return next((way for way in ways if set(given) <= set(way) and _is_safe(eqn, way)), None)
+    linear = linear_in(eqn.primitive.name, *dtypes)
+    return next((each for each in linear if set(given) <= set(each) and _is_safe(eqn, each)), None)
 
 
 def _is_safe(eqn: Eqn, positions: Positions) -> bool:

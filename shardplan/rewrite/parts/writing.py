@@ -16,8 +16,8 @@ from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Literal, Var
 from shardplan.jaxprs import calls
 from shardplan.jaxprs.inline import Inliner, Placed
-from shardplan.rewrite.parts import kernels, positions
-from shardplan.rewrite.parts.cuts import MARKS, SUM, Cut, State, Way
+from shardplan.rewrite.parts import kernel_grids, positions
+from shardplan.rewrite.parts.cuts import MARKS, SUM, Cut, OpSpec, State
 from shardplan.rewrite.parts.flat import Flat, Node, assemble
 from shardplan.rewrite.parts.flows import CUSTOM_CALLS, Flow, Needs
 from shardplan.rewrite.parts.preparing import is_zero
@@ -25,7 +25,7 @@ from shardplan.rewrite.parts.terms import is_narrow, term_type
 
 
 class Parts:
-    """What the writers for one number of parts share."""
+    """The number of parts, and the traced code that all writers for that number share."""
 
     def __init__(self, count: int, name: str) -> None:
         self.count = count
@@ -50,7 +50,7 @@ class Parts:
         return self._traced[key]
 
     def body(self, flow: Flow, like: Jaxpr, at: Node, numbered: bool) -> tuple[Jaxpr, bool]:
-        """A body for one part, and whether it takes the part's number first. It must if told to."""
+        """Write a part's body. Say if it takes the part's number, as it must if ``numbered``."""
         if (flow, numbered) not in self._bodies:
             flat = flow.flat
             last = flat.nodes[-1] if flat.nodes else at
@@ -97,7 +97,7 @@ class Writer:
         return result
 
     def read(self, atom: Any, state: State, at: Node) -> Any:
-        """``atom`` in this state. If it is not at hand so, it is made from the whole."""
+        """Return ``atom`` in this state. If there is no such copy, make one from the whole."""
         is_literal = type(atom) is Literal
         if not is_literal and (atom, state) in self.env:
             return self.env[atom, state]
@@ -121,41 +121,43 @@ class Writer:
         return self.add(at, _as_term, [atom], self.parts.aval(atom, SUM))
 
     def run(self, flat: Flat, needs: Needs) -> None:
-        for index, way in needs.steps:
+        for index, spec in needs.steps:
             node = flat.nodes[index]
             operands = [
-                self.read(x, state, node) for x, state in zip(node.eqn.invars, way.operands)
+                self.read(x, state, node) for x, state in zip(node.eqn.invars, spec.operands)
             ]
-            results = self._step(node, way, operands)
-            for var, state, result in zip(node.eqn.outvars, way.results, results):
+            results = self._step(node, spec, operands)
+            for var, state, result in zip(node.eqn.outvars, spec.results, results):
                 self.env.setdefault((var, state), result)
 
-    def _step(self, node: Node, way: Way, operands: list[Any]) -> list[Any]:
-        eqn, cut, count = node.eqn, way.results[0], self.parts.count
-        results = [Var(self.parts.aval(var, state)) for var, state in zip(eqn.outvars, way.results)]
+    def _step(self, node: Node, spec: OpSpec, operands: list[Any]) -> list[Any]:
+        eqn, cut, count = node.eqn, spec.results[0], self.parts.count
+        results = [
+            Var(self.parts.aval(var, state)) for var, state in zip(eqn.outvars, spec.results)
+        ]
         if isinstance(cut, Cut) and node.name in ("iota", "random_bits"):
             aval, params = results[0].aval, eqn.params
             shared = {"shape": tuple(params["shape"]), "stride": cut.stride, "parts": count}
             if node.name == "iota" and cut.dim == params["dimension"]:
                 own = {"dtype": aval.dtype, "dim": cut.dim}
                 return [self.add(node, positions.iota, [self._number()], aval, **shared, **own)]
-            if node.name == "random_bits" and way.operands[0] is None:
+            if node.name == "random_bits" and spec.operands[0] is None:
                 own = {"width": params["bit_width"], "dim": cut.dim - operands[0].aval.ndim}
                 operands.append(self._number())
                 return [self.add(node, positions.bits, operands, aval, **shared, **own)]
         new = eqn.replace(operands, results)
-        if way.bodies:
-            new = self._with_bodies(node, way, new)
+        if spec.bodies:
+            new = self._with_bodies(node, spec, new)
         else:
-            if any(isinstance(state, Cut) for state in way.operands + way.results):
-                new = new.replace(params=eqn.params | _resized(eqn, way, new, count))
-            if SUM in way.results and node.name not in MARKS:
+            if any(isinstance(state, Cut) for state in spec.operands + spec.results):
+                new = new.replace(params=eqn.params | _resized(eqn, spec, new, count))
+            if SUM in spec.results and node.name not in MARKS:
                 new = self._in_float32(node, new)
         self.placed.append(Placed(new, node.calls))
         return results
 
     def _in_float32(self, node: Node, eqn: Eqn) -> Eqn:
-        """``eqn``, which makes terms, changed so that it rounds none to a narrow float."""
+        """Change ``eqn``, which makes partial sums, so that it rounds none to a narrow float."""
         dtype, params = eqn.outvars[0].aval.dtype, eqn.params
         if node.name == "convert_element_type":
             return eqn.replace(params=params | {"new_dtype": dtype})
@@ -173,8 +175,8 @@ class Writer:
             return eqn.replace(params=params | {"update_jaxpr": wide})
         return eqn
 
-    def _with_bodies(self, node: Node, way: Way, eqn: Eqn) -> Eqn:
-        pairs = list(zip(way.bodies, calls.bodies(eqn)))
+    def _with_bodies(self, node: Node, spec: OpSpec, eqn: Eqn) -> Eqn:
+        pairs = list(zip(spec.bodies, calls.bodies(eqn)))
         numbered = any(self.parts.body(*pair, node, False)[1] for pair in pairs)
         bodies = [self.parts.body(*pair, node, numbered)[0] for pair in pairs]
         if node.name in CUSTOM_CALLS:
@@ -188,7 +190,7 @@ class Writer:
 
 
 def _taking(eqn: Eqn, number: Var) -> Eqn:
-    """``eqn``, whose bodies take one more operand first, with that operand."""
+    """Pass ``number`` to ``eqn``, whose bodies have been given one more first input."""
     params, operands = dict(eqn.params), list(eqn.invars)
     match eqn.primitive.name:
         case "scan":
@@ -207,10 +209,10 @@ def _taking(eqn: Eqn, number: Var) -> Eqn:
     return eqn.replace([number, *operands], params=params)
 
 
-def _resized(old: Eqn, way: Way, new: Eqn, parts: int) -> dict[str, Any]:
-    """The parameters that spell out sizes."""
+def _resized(old: Eqn, spec: OpSpec, new: Eqn, parts: int) -> dict[str, Any]:
+    """The parameters of ``old`` that spell out sizes, with their values for one part."""
     params, shape = old.params, new.outvars[0].aval.shape
-    first = way.operands[0] if way.operands else None
+    first = spec.operands[0] if spec.operands else None
     match old.primitive.name:
         case "broadcast_in_dim" | "iota" | "empty":
             return {"shape": shape}
@@ -232,13 +234,15 @@ def _resized(old: Eqn, way: Way, new: Eqn, parts: int) -> dict[str, Any]:
             results = zip(params["result_avals"], new.outvars)
             return {"result_avals": tuple(a.update(shape=var.aval.shape) for a, var in results)}
         case "pallas_call":
-            dims = [s.dim if isinstance(s, Cut) else None for s in way.operands + way.results]
-            return kernels.shorter(old, dims, [x.aval for x in (*new.invars, *new.outvars)], parts)
+            dims = [s.dim if isinstance(s, Cut) else None for s in spec.operands + spec.results]
+            return kernel_grids.shorter(
+                old, dims, [x.aval for x in (*new.invars, *new.outvars)], parts
+            )
     return {}
 
 
 def unfolded(x: jax.Array, cut: Cut, parts: int) -> jax.Array:
-    """``x`` with the parts as a dimension of their own, after ``cut.dim``."""
+    """Reshape ``x`` so that the parts are a dimension of their own, after ``cut.dim``."""
     middle = (x.shape[cut.dim] // (parts * cut.stride), parts, cut.stride)
     return lax.reshape(x, (*x.shape[: cut.dim], *middle, *x.shape[cut.dim + 1 :]))
 
@@ -251,7 +255,7 @@ def _part(x: jax.Array, number: jax.Array, cut: Cut, parts: int) -> jax.Array:
 
 
 def _once(x: jax.Array, number: jax.Array) -> jax.Array:
-    """Terms whose sum is ``x``."""
+    """Turn ``x`` into a partial sum: the first part has it, and the others have zeros."""
     return lax.select(number == 0, x, jnp.zeros_like(x))
 
 

@@ -18,7 +18,7 @@ from shardplan import compat
 from shardplan.compat import Jaxpr, Var
 from shardplan.errors import ShardplanError
 from shardplan.jaxprs.backward import holds_backward_pass, is_backward
-from shardplan.rewrite.parts.cuts import Cut, Partial, State, Way
+from shardplan.rewrite.parts.cuts import Cut, OpSpec, Partial, State
 from shardplan.rewrite.parts.flat import Flat, Node, elements, nbytes
 from shardplan.rewrite.parts.flows import Coupled, Follower, Narrower
 from shardplan.rewrite.parts.splits import analysis_of
@@ -29,13 +29,13 @@ _MOST_LEFT_OUT = 0.25
 
 
 class NoPipeline(ShardplanError):
-    """Its text names the line at fault, and the fix."""
+    """Raised when the layers cannot be pipelined. It names the line at fault, and the fix."""
 
 
 @dataclass(frozen=True, eq=False)
 class LayerScan:
     node: Node
-    way: Way
+    spec: OpSpec
     source: str
     runs: int
     """How often the whole scan runs in a step."""
@@ -46,14 +46,14 @@ class LayerScan:
 
     @property
     def carried_bytes(self) -> int:
-        """Of the whole batch, between two layers."""
+        """The bytes that pass from one layer to the next, for the whole batch."""
         consts, carried = compat.scan_counts(self.node.eqn.params)
         return sum(map(nbytes, self.node.eqn.invars[consts : consts + carried]))
 
     @property
     def weight_bytes(self) -> int:
         start = sum(compat.scan_counts(self.node.eqn.params))
-        stacks = zip(self.node.eqn.invars[start:], self.way.operands[start:])
+        stacks = zip(self.node.eqn.invars[start:], self.spec.operands[start:])
         return sum(nbytes(atom) for atom, state in stacks if state is None)
 
 
@@ -61,7 +61,7 @@ class LayerScan:
 class Layers:
     flat: Flat
     rows: int
-    """The number of microbatches must divide it."""
+    """The number of microbatches must divide this."""
     scans: list[LayerScan] = field(default_factory=list)
 
     @property
@@ -78,14 +78,14 @@ class Layers:
             for node in _nodes_within(scan.node):
                 if node.name in ("sharding_constraint", "reshard"):
                     params = node.eqn.params
-                    spec = getattr(params.get("sharding", params.get("dst_sharding")), "spec", ())
-                    for axis in jax.tree.leaves(tuple(spec)):
+                    sharding = params.get("sharding", params.get("dst_sharding"))
+                    for axis in jax.tree.leaves(tuple(getattr(sharding, "spec", ()))):
                         lines.setdefault(axis, node.source or scan.source)
         return lines
 
 
 def layers_of(jaxpr: Jaxpr, microbatches: int | None = None) -> Layers:
-    """For so many microbatches, or else for as many as the rows allow. Raises ``NoPipeline``."""
+    """Find the scans over layers that can run in so many microbatches, or raise ``NoPipeline``."""
     analysis = analysis_of(jaxpr)
     if (Layers, microbatches) not in analysis.found:
         analysis.found[Layers, microbatches] = _Finder(analysis.flat, microbatches).layers()
@@ -125,14 +125,14 @@ class _Finder:
             source, refusal = node.source or around, None
             if _may_be_layers(node):
                 try:
-                    way = self._way(node, residuals, source)
+                    spec = self._spec(node, residuals, source)
                 except NoPipeline as error:
                     refusal = str(error)
                 else:
-                    if _reads_weights(node, way.operands):
-                        self._scans[node] = LayerScan(node, way, source, runs)
+                    if _reads_weights(node, spec.operands):
+                        self._scans[node] = LayerScan(node, spec, source, runs)
                         carried = compat.scan_counts(node.eqn.params)[1]
-                        residuals.update(zip(node.eqn.outvars[carried:], way.results[carried:]))
+                        residuals.update(zip(node.eqn.outvars[carried:], spec.results[carried:]))
                         continue
             before = len(self._scans)
             for body in node.bodies:
@@ -140,7 +140,7 @@ class _Finder:
             if refusal and len(self._scans) == before:  # else it was a loop around the layers
                 self._refused.append((runs * node.flops, refusal))
 
-    def _way(self, node: Node, residuals: dict[Var, State], source: str) -> Way:
+    def _spec(self, node: Node, residuals: dict[Var, State], source: str) -> OpSpec:
         if hazard := hazard_in(node.eqn.params["jaxpr"], Change.MAP | Change.SPECULATE):
             raise NoPipeline(hazard.describe(source))
         refusals = []
@@ -148,31 +148,31 @@ class _Finder:
             cuts = [(x, s) for x, s in zip(node.eqn.invars, given) if isinstance(s, Cut)]
             rows = math.gcd(*(x.aval.shape[cut.dim] // cut.stride for x, cut in cuts))
             try:
-                way = self._followed(node, given, rows)
+                spec = self._followed(node, given, rows)
             except Coupled as coupled:
                 refusals.append(coupled)
                 continue
-            _check_reductions(node, way, source)
+            _check_reductions(node, spec, source)
             consts, carried = compat.scan_counts(node.eqn.params)
-            for atom, state in list(zip(node.eqn.invars, way.operands))[consts : consts + carried]:
+            for atom, state in list(zip(node.eqn.invars, spec.operands))[consts : consts + carried]:
                 if isinstance(state, Cut):
                     self._activations[atom.aval.shape] = state
-            return way
+            return spec
         if not refusals:
             raise NoPipeline(f"What the layers at {source} carry has no rows. Give it a batch.")
         raise NoPipeline(_why(refusals[0], source))
 
-    def _followed(self, node: Node, given: tuple[State, ...], rows: int) -> Way:
+    def _followed(self, node: Node, given: tuple[State, ...], rows: int) -> OpSpec:
         size = math.gcd(rows, self._rows)
         while size > 1:
             try:
-                way = Follower(size).forward(node, given)
+                spec = Follower(size).forward(node, given)
             except Narrower as narrower:
                 size = narrower.size
                 continue
             if self._microbatches in (None, size):
                 self._rows = size
-                return way
+                return spec
             break
         raise Coupled(node, "has too few rows to divide")
 
@@ -186,7 +186,7 @@ def _may_be_layers(node: Node) -> bool:
 
 
 def _reads_weights(scan: Node, states: tuple[State, ...]) -> bool:
-    """A recurrence over time steps only through rows and keys."""
+    """Whether ``scan`` steps through weights, and not only rows and keys as a recurrence does."""
     start = sum(compat.scan_counts(scan.eqn.params))
     return any(
         state is None
@@ -199,7 +199,7 @@ def _reads_weights(scan: Node, states: tuple[State, ...]) -> bool:
 def _guesses(
     scan: Node, residuals: dict[Var, State], activations: dict[tuple[int, ...], Cut]
 ) -> Iterator[tuple[State, ...]]:
-    """States of the operands to start from, the likeliest first."""
+    """Yield guesses at the states of the operands of ``scan``, the likeliest first."""
     consts, carried = compat.scan_counts(scan.eqn.params)
     atoms = scan.eqn.invars
     shapes = [getattr(atom.aval, "shape", ()) for atom in atoms[consts : consts + carried]]
@@ -226,9 +226,9 @@ def _why(coupled: Coupled, source: str) -> str:
     return why
 
 
-def _check_reductions(scan: Node, way: Way, source: str) -> None:
-    """The stages combine their terms with scatters, and there is no bitwise one."""
-    for atom, state in zip((*scan.eqn.invars, *scan.eqn.outvars), way.operands + way.results):
+def _check_reductions(scan: Node, spec: OpSpec, source: str) -> None:
+    """Refuse bitwise reductions: the stages combine terms with scatters, and none is bitwise."""
+    for atom, state in zip((*scan.eqn.invars, *scan.eqn.outvars), spec.operands + spec.results):
         is_bitwise = isinstance(state, Partial) and state.combine in ("or", "and")
         if is_bitwise and atom.aval.dtype != bool:
             raise NoPipeline(f"The layers at {source} reduce bits over rows. Do that after them.")

@@ -29,7 +29,7 @@ _SCATTERS = {
 
 
 def by_stage(x: jax.Array, pipeline: Pipeline) -> jax.Array:
-    """A gather is an operation whose sharding is searched, unlike a reshape with a transpose.
+    """Arrange a stack by stage, with a gather, whose sharding is searched, unlike a reshape's.
 
     So the stages' axis can be on another dimension until the layers are in their new order.
     """
@@ -40,7 +40,7 @@ def by_stage(x: jax.Array, pipeline: Pipeline) -> jax.Array:
 
 
 def from_stages(x: jax.Array, like: Any, state: State, pipeline: Pipeline) -> jax.Array:
-    """Narrow sums are rounded first, so that less has to move."""
+    """Put a stack by stage back in order. Narrow sums are rounded first, so that less moves."""
     if not isinstance(state, Cut):
         x = finished(x, like, state)
     layers = pipeline.layers_of_stages(like.shape[0])
@@ -50,7 +50,7 @@ def from_stages(x: jax.Array, like: Any, state: State, pipeline: Pipeline) -> ja
 
 
 def _picked(x: jax.Array, *indices: np.ndarray) -> jax.Array:
-    """``x[indices]``, with the indices as one constant."""
+    """Gather ``x[indices]``, with the indices as one constant."""
     leading, rank = tuple(range(len(indices))), indices[0].ndim
     kept = tuple(range(rank, rank + x.ndim - len(leading)))
     numbers = lax.GatherDimensionNumbers(kept, leading, leading)
@@ -78,7 +78,7 @@ def from_ticks(x: jax.Array, like: Any, cut: Cut, pipeline: Pipeline) -> jax.Arr
 
 
 def each_takes(stack: jax.Array, index: Any) -> jax.Array:
-    """``stack[s, index[s]]`` for each stage ``s``."""
+    """Gather ``stack[s, index[s]]`` for each stage ``s``."""
     kept = tuple(range(index.ndim, index.ndim + stack.ndim - 2))
     numbers = lax.GatherDimensionNumbers(kept, (1,), (1,), (0,), (0,))
     sizes = (1, 1, *stack.shape[2:])

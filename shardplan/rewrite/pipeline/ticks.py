@@ -36,7 +36,7 @@ class _Tick(NamedTuple):
     """Whether a stage starts a microbatch, and does not take one over."""
     entering: Any
     leaving: Any
-    """The microbatches of the stage where they enter, and of that where they leave."""
+    """``entering`` and ``leaving`` are the microbatches at the pipeline's entry and its exit."""
 
 
 class _Layer(NamedTuple):
@@ -45,14 +45,14 @@ class _Layer(NamedTuple):
     read: Any
     written: Any
     is_real: Any
-    """False for a layer that only fills up the stages. None if there is no such layer."""
+    """Whether each stage's layer is real and not filler, or None if there is no filler."""
 
 
 class Ticks:
-    """Called as the old scan was, but its stacks are by stage, or by tick if they have rows."""
+    """A function like the scan over layers, whose stacks are by stage or, with rows, by tick."""
 
     def __init__(self, scan: LayerScan, pipeline: Pipeline, parts: Parts) -> None:
-        eqn, (flow,) = scan.node.eqn, scan.way.bodies
+        eqn, (flow,) = scan.node.eqn, scan.spec.bodies
         self._pipeline, self._layers, self._reverse = (
             pipeline,
             scan.node.trips,
@@ -66,7 +66,7 @@ class Ticks:
         maps = (each for each in equations(self._body) if each.primitive.name == "shard_map")
         is_manual = any(pipeline.axis in compat.manual_axes(each.params) for each in maps)
         self._manual_axis = pipeline.axis if is_manual else None
-        """The user's ``shard_map`` would otherwise run every stage on every device."""
+        """The axis to map over, lest the user's ``shard_map`` run every stage on every device."""
         last = pipeline.stages - 1
         self._entry, self._exit = (last, 0) if self._reverse else (0, last)
 
@@ -123,7 +123,7 @@ class Ticks:
         layer: _Layer,
         rows: Arrays,
     ) -> tuple[tuple[Arrays, Arrays], Arrays]:
-        """One layer on every stage."""
+        """Run one layer on every stage."""
         xs = _together(rows, [each_takes(w, layer.read) for w in weights], self._stack_states)
         mapped = [0 if isinstance(state, Cut) else None for state in self._const_states]
 
@@ -166,7 +166,7 @@ class Ticks:
 
 
 def _apart(values: Sequence[Any], states: Sequence[State]) -> tuple[list[Any], list[Any]]:
-    """Those that have rows, and the others."""
+    """Separate the values that have rows from the others."""
     rows = [x for x, state in zip(values, states) if isinstance(state, Cut)]
     return rows, [x for x, state in zip(values, states) if not isinstance(state, Cut)]
 
@@ -177,7 +177,7 @@ def _together(rows: Arrays, others: Arrays, states: Sequence[State]) -> Arrays:
 
 
 def _shares(x: jax.Array, state: State, count: int) -> jax.Array:
-    """What each microbatch starts with."""
+    """Stack the carry that each microbatch starts with."""
     if isinstance(state, Cut):
         return in_stack(x, state, count)
     copies = lax.broadcast(x, [count])

@@ -22,7 +22,7 @@ _MOST_FILLER = 1 / 32
 
 
 class Timetable(NamedTuple):
-    """Each array is ``[ticks, stages]``. In the bubble it has the nearest busy tick's entry."""
+    """Arrays of shape ``[ticks, stages]``. The bubble repeats the nearest busy tick's entry."""
 
     microbatch: np.ndarray
     repeat: np.ndarray
@@ -66,7 +66,7 @@ class Pipeline:
         return self.filler(layers) <= _MOST_FILLER * layers
 
     def layers_of_stages(self, layers: int) -> np.ndarray:
-        """A row for each stage, in the order in which it runs them. The filler comes last."""
+        """The layers of each stage, in the order in which it runs them. The filler comes last."""
         numbers = np.arange(layers + self.filler(layers)).reshape(self.repeats, self.stages, -1)
         return numbers.swapaxes(0, 1).reshape(self.stages, -1)
 

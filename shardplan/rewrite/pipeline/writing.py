@@ -23,7 +23,7 @@ PIPELINE = "shardplan_pipeline"
 
 
 def pipelined(jaxpr: Jaxpr, pipeline: Pipeline) -> Jaxpr:
-    """The same function as ``jaxpr``. A shorter stack of layers that does not divide stays."""
+    """Replace the scans over layers by pipelines. A shorter stack that does not divide stays."""
     layers = layers_of(jaxpr, pipeline.microbatches)
     if not pipeline.is_valid or not pipeline.divides(layers.main.node.trips):
         raise NoPipeline(
@@ -51,25 +51,25 @@ def pipelined(jaxpr: Jaxpr, pipeline: Pipeline) -> Jaxpr:
 
 
 class _StageWriter:
-    """Stacks stay in the pipeline's forms, and are put in order only when other code reads them."""
+    """Writes one body. A stack stays by stage or by tick until other code reads it."""
 
     def __init__(self, pipeline: Pipeline, parts: Parts) -> None:
         self._pipeline, self._parts = pipeline, parts
         self.placed: list[Placed] = []
         self._forms: dict[tuple[int, State], Var] = {}
-        """By the id of a stack and the cut of its rows: its copy by tick, or by stage."""
+        """The copy of a stack by tick or by stage, keyed by its id and the cut of its rows."""
         self._unordered: dict[int, tuple[Node, Var, Var, State]] = {}
 
     def pipeline(self, scan: LayerScan) -> None:
-        node, way, eqn = scan.node, scan.way, scan.node.eqn
+        node, spec, eqn = scan.node, scan.spec, scan.node.eqn
         consts, carried = compat.scan_counts(eqn.params)
         operands = list(eqn.invars[: consts + carried])
         self.put_in_order(operands)
-        for atom, state in zip(eqn.invars[consts + carried :], way.operands[consts + carried :]):
+        for atom, state in zip(eqn.invars[consts + carried :], spec.operands[consts + carried :]):
             operands.append(self._form(node, atom, state))
         ticks = Ticks(scan, self._pipeline, self._parts)
         results = self._call(node, PIPELINE, ticks, operands, eqn.outvars[:carried])
-        for var, made, state in list(zip(eqn.outvars, results, way.results))[carried:]:
+        for var, made, state in list(zip(eqn.outvars, results, spec.results))[carried:]:
             self._unordered[id(var)] = node, var, made, state
             if state is None or isinstance(state, Cut):
                 self._forms[id(var), state] = made

@@ -1,8 +1,8 @@
 """Choose, in a step that is already differentiated, what the backward pass recomputes.
 
 ``Recomputation`` finds the *layers* of a jaxpr: the bodies of forward scans (scans.py), and
-pieces of unrolled code (cuts.py, unrolled.py). Given the values that each is to keep (layers.py),
-it writes the jaxpr again. Which to keep is for ``tune/residuals.py`` to say.
+pieces of unrolled code (boundaries.py, unrolled.py). Given the values that each is to keep
+(layers.py), it writes the jaxpr again. Which to keep is for ``tune/residuals.py`` to say.
 
 A user's checkpoint is one equation of the backward pass, so what it recomputes stays recomputed. To
 ignore checkpoints they are inlined, and each copy of a forward value is replaced by that value
@@ -96,7 +96,7 @@ class Recomputation:
 
 
 def _without_copies(jaxpr: Jaxpr, numbers: Numbers) -> Jaxpr:
-    """``jaxpr`` with the backward pass reading forward values in place of its copies of them.
+    """Make the backward pass read forward values in place of its own copies of them.
 
     What every layer makes alike, such as a causal mask, stays a copy. To read the first layer's
     would have that layer recomputed at the very start of the backward pass.

@@ -38,7 +38,7 @@ class Restoration(NamedTuple):
     """How a backward pass gets its values."""
 
     given: list[Var]
-    """Those that are there anyway, such as weights."""
+    """The values that are there anyway, such as weights."""
     saved: list[Var]
     offloaded: list[Var]
     recomputed: list[Eqn]
@@ -86,7 +86,7 @@ class Layer:
         self.twin = {var: Var(var.aval) for var in dict.fromkeys(variables(read))}
 
     def _selected(self, outliving: Collection[Var]) -> dict[Var, list[Var]]:
-        """The maxima and the like, each with its operands.
+        """Map each result of a maximum or the like to its operands.
 
         The derivative of ``m = max(x)`` tests ``x == m``. A recomputed ``x`` may be rounded in
         another way, and then nothing would equal a saved ``m``. So ``m`` is recomputed whenever
@@ -107,7 +107,7 @@ class Layer:
 
     @cached_property
     def outline(self) -> tuple[object, ...]:
-        """Equal for layers that can share one choice."""
+        """A key that is equal for layers which can share one choice of residuals."""
         names = {var: name for name, var in self.values.items()}
         wiring = ((eqn.primitive.name, *map(names.get, variables(eqn.invars))) for eqn in self.eqns)
         kinds = ((name, var.aval, var in self.producer) for name, var in self.values.items())
@@ -153,7 +153,7 @@ class Layer:
         return compat.transfer_eqn(self._near(var), var, jax.memory.Space.Host)
 
     def from_host(self, var: Var, on_host: Var) -> Eqn:
-        """Defines the twin of ``var``."""
+        """Make the equation that fetches ``var`` from the host, as its twin."""
         eqn = compat.transfer_eqn(self._near(var), on_host, jax.memory.Space.Device)
         return eqn.replace(outvars=[self.twin[var]], source_info=compat.in_scope(eqn, OFFLOADED))
 
@@ -164,7 +164,7 @@ class Layer:
 
 
 def equal_layers(layers: Sequence[Layer]) -> list[tuple[int, ...]]:
-    """Their places, in groups."""
+    """Group the positions of the layers that can share one choice of residuals."""
     groups: dict[object, list[int]] = {}
     for index, layer in enumerate(layers):
         groups.setdefault(layer.outline, []).append(index)
@@ -178,7 +178,7 @@ def may_offload(var: Var) -> bool:
 
 
 def _is_discrete(eqn: Eqn) -> bool:
-    """Whether it picks indices by floats, as a router does. Rounding could change them."""
+    """Whether ``eqn`` picks indices by floats, as a router does. Rounding could change them."""
     if TRAITS[eqn.primitive.name].is_light or not any(map(_is_float, eqn.invars)):
         return False
     has_indices = any(_has_dtype(var, jnp.integer) for var in eqn.outvars)

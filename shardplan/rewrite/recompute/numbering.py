@@ -70,7 +70,7 @@ class Numbers:
         return type(value).__qualname__, value
 
     def _body(self, jaxpr: Jaxpr) -> int:
-        """One number for bodies that are the same equations in the same order."""
+        """Number a body. Bodies with the same equations in the same order get one number."""
         if id(jaxpr) not in self._bodies:
             places = {var: -1 - place for place, var in enumerate(jaxpr.invars)}
             for var, array in zip(jaxpr.constvars, compat.consts_of(jaxpr)):

@@ -80,7 +80,7 @@ class ScannedLayer:
         return shared
 
     def _without_copies(self, numbers: Numbers, originals: dict[Var, Var]) -> list[Eqn]:
-        """The backward equations but for recomputations, whose results join ``originals``."""
+        """Drop the backward equations that recompute, and add their results to ``originals``."""
         for scan, body in ((self._forward, self._first), (self._backward, self._second)):
             # JAX hoists some work out of the forward scan that a checkpoint does inside.
             consts, _ = compat.scan_counts(scan.params)

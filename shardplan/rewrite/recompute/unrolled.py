@@ -25,7 +25,7 @@ from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
 from shardplan.jaxprs.backward import is_backward
 from shardplan.jaxprs.rebuild import renamed, variables
-from shardplan.rewrite.recompute.cuts import cuts
+from shardplan.rewrite.recompute.boundaries import layer_ends
 from shardplan.rewrite.recompute.layers import Layer, Residuals
 from shardplan.rules import TRAITS
 
@@ -65,7 +65,8 @@ class Unrolled:
         for backward, run in itertools.groupby(self._is_backward):
             stop = start + len(list(run))
             if not backward and stop < len(self._eqns):
-                ends = [start + cut for cut in cuts(self._eqns[start:stop], self._activations)]
+                forward = self._eqns[start:stop]
+                ends = [start + end for end in layer_ends(forward, self._activations)]
                 yield from itertools.starmap(range, itertools.pairwise([start, *ends]))
             start = stop
 
@@ -97,7 +98,7 @@ class Unrolled:
         return UnrolledLayer(layer, span.stop, resumes)
 
     def rewritten(self, eqns: Sequence[Eqn], choices: Mapping[Layer, Residuals]) -> list[Eqn]:
-        """``eqns`` are the jaxpr's, in their places, but may have had their bodies rewritten."""
+        """Recompute the chosen layers. ``eqns`` are the jaxpr's own, perhaps with new bodies."""
         ending = {each.end: each.layer for each in self.layers if each.layer in choices}
         resuming = defaultdict(list)
         for each in reversed(self.layers):
@@ -138,6 +139,6 @@ class Unrolled:
 
 
 def _starts_activations(eqn: Eqn) -> bool:
-    """Casts and reshapes of arguments are still weights or data. Lookups and products are not."""
+    """Whether ``eqn`` makes activations of arguments, as a lookup does and a cast does not."""
     traits = TRAITS[eqn.primitive.name]
     return bool(eqn.invars) and (traits.decides or not traits.absorbs) and not traits.keeps_elements

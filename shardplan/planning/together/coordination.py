@@ -2,11 +2,11 @@
 
 Once the arrays that stay between calls have their tilings, the steps are independent. Each is then
 an ordinary search, rewrites and all, with those tilings as pins and less memory. So the work is to
-*settle* the tilings. There are a few candidates, and each is completed and priced in that way:
+choose the tilings. There are a few candidates, and each is completed and priced in that way:
 
-- A step *leads*: it is planned alone, and each of the others then settles what is still open.
-- The joint search (``search/joint.py``) weighs all steps at once. It finds what no leader would,
-  but sees each step only under the rewrites that it chose alone.
+- A greedy one plans one step first, alone. Each of the others then fixes what is still open.
+- The joint search (``search/joint.py``) weighs all steps at once. It finds what no greedy
+  order would, but sees each step only under the rewrites that it chose alone.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from shardplan.errors import ShardplanError
 from shardplan.log import stage
 from shardplan.planning.planner import solve
 from shardplan.planning.solution import Solution
-from shardplan.planning.together.residents import Port, Resident, residents
+from shardplan.planning.together.persistent import Persistent, Port, persistent_arrays
 from shardplan.program import FixedPin, Program
 from shardplan.record.schema import Together
 from shardplan.search.driver import MARGIN
@@ -35,10 +35,10 @@ from shardplan.trace.arguments import Arguments
 from shardplan.tune.variants import PLAIN
 from shardplan.units import format_bytes
 
-MOST_LEADERS = 3
-"""Each costs a search of every other step, so only those that take the most time lead."""
+MOST_GREEDY_ORDERS = 3
+"""Planning a step first costs a search of every other, so only the slowest few are tried."""
 
-Tilings = Mapping[Resident, Tiling]
+Tilings = Mapping[Persistent, Tiling]
 
 
 class Outcome(NamedTuple):
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 
     solutions: list[Solution]
     seconds: float
-    is_led: bool
+    is_greedy: bool
 
     @property
     def fullness(self) -> float:
@@ -56,23 +56,25 @@ class Outcome(NamedTuple):
         )
 
     @property
-    def worth(self) -> float:
-        """The time with memory priced in, as for a single step."""
+    def priced_seconds(self) -> float:
+        """The time, raised by the price of the memory that is used, as for a single step."""
         loads = (each.breakdown.memory.peak + _held_in(each.program) for each in self.solutions)
         free = free_memory(self.solutions[0].breakdown)
         return self.seconds * max(1, max(loads) / free) ** MEMORY_EXPONENT
 
 
 def best_of(outcomes: Sequence[Outcome]) -> Outcome:
-    """Of those that keep the margin, the worthiest that is no slower than any led by one step."""
+    """Pick the least priced time among outcomes that keep the margin and match any greedy one."""
     least = min(outcome.fullness for outcome in outcomes)
     allowed = 1 - MARGIN if least <= 1 - MARGIN else (1 + least) / 2
     safe = [outcome for outcome in outcomes if outcome.fullness <= allowed]
-    led = min((outcome.seconds for outcome in safe if outcome.is_led), default=math.inf)
-    return min((each for each in safe if each.seconds <= led), key=lambda each: each.worth)
+    greedy = min((outcome.seconds for outcome in safe if outcome.is_greedy), default=math.inf)
+    return min(
+        (each for each in safe if each.seconds <= greedy), key=lambda each: each.priced_seconds
+    )
 
 
-class Settling:
+class Coordinator:
     def __init__(
         self,
         programs: Sequence[Program],
@@ -84,7 +86,7 @@ class Settling:
         self._steps = range(len(programs))
         self._names = [program.options.name for program in programs]
         graphs = [program.problem_on(mesh.shape, PLAIN).graph for program in programs]
-        self._residents = residents(programs, arguments, graphs)
+        self._arrays = persistent_arrays(programs, arguments, graphs)
         self._solved: dict[tuple[object, ...], Solution] = {}
         self._alone = [self._searched(self._program(step, {}, {})) for step in self._steps]
         self._heaviest = sorted(
@@ -92,12 +94,12 @@ class Settling:
         )
 
     def outcomes(self) -> list[Outcome]:
-        """There is at least one."""
+        """Complete and price each candidate. If none can be planned, raise the first refusal."""
         candidates: list[tuple[Tilings, list[int]]] = [
             (tilings, self._heaviest) for tilings in self._joint()
         ]
-        for leader in self._heaviest[:MOST_LEADERS]:
-            candidates.append(({}, [leader, *(step for step in self._heaviest if step != leader)]))
+        for first in self._heaviest[:MOST_GREEDY_ORDERS]:
+            candidates.append(({}, [first, *(step for step in self._heaviest if step != first)]))
         found, refusals = [], []
         for tilings, order in candidates:
             try:
@@ -108,10 +110,10 @@ class Settling:
             seconds = sum(
                 n * each.breakdown.cost.seconds for n, each in zip(self._times, solutions)
             )
-            found.append(Outcome(solutions, seconds, is_led=not tilings))
+            found.append(Outcome(solutions, seconds, is_greedy=not tilings))
         if not found:
             raise refusals[0]
-        return sorted(found, key=lambda outcome: not outcome.is_led)
+        return sorted(found, key=lambda outcome: not outcome.is_greedy)
 
     def _joint(self) -> list[Tilings]:
         order, alone = self._heaviest, dict(enumerate(self._alone))
@@ -121,17 +123,17 @@ class Settling:
                 [(order.index(p.step), p.op_in(alone[p.step].problem.graph)) for p in each.ports],
                 [0 if each in on_host else each.held_beside(step) for step in order],
             )
-            for each in self._residents
+            for each in self._arrays
         ]
         problems, times = [alone[k].problem for k in order], [self._times[k] for k in order]
         names = ", ".join(self._names)
         with progress(names) as show, stage("search", f"{names} together"):
             tick = functools.partial(show, "together")
             search = JointSearch(problems, times, arrays, self._programs[0].memory_limit, tick)
-            return [dict(zip(self._residents, tilings)) for tilings in search.proposals()]
+            return [dict(zip(self._arrays, tilings)) for tilings in search.proposals()]
 
     def _completed(self, given: Tilings, order: Sequence[int]) -> list[Solution]:
-        """Plan the steps in turn. Each settles those of its arrays that are still open."""
+        """Plan the steps in turn. Each fixes the tilings of its arrays that are still open."""
         tilings = dict(given)
         solutions: dict[int, Solution] = {}
         for step in order:
@@ -147,46 +149,46 @@ class Settling:
                 self._check_agreement(solutions)
                 return [solutions[step] for step in self._steps]
         raise ShardplanError(
-            f"The search cannot settle which arrays of {', '.join(self._names)} stay on the host. "
+            f"The search cannot decide which arrays of {', '.join(self._names)} stay on the host. "
             "Pass offload=True to one of them only."
         )
 
     def _plan(
         self, step: int, tilings: Tilings, solutions: Mapping[int, Solution], known: Solution
     ) -> Solution:
-        """``known``, which was planned with fewer demands, is still the best if it meets these."""
+        """Plan one step under these tilings, or reuse ``known`` if it already meets them."""
         program = self._program(step, tilings, solutions)
         agrees = all(
             _tiling(known, port) == tilings[each]
             for each, port in self._ports_of(step)
             if each in tilings
         )
-        is_roomy = known.breakdown.memory.peak <= (1 - MARGIN) * program.memory_limit
-        if agrees and (is_roomy or program.memory_limit >= known.program.memory_limit):
+        keeps_margin = known.breakdown.memory.peak <= (1 - MARGIN) * program.memory_limit
+        if agrees and (keeps_margin or program.memory_limit >= known.program.memory_limit):
             return replace(known, program=program)
         key = step, program.together, *program.fixed.values()
         if key not in self._solved:
             self._solved[key] = self._searched(program)
         return self._solved[key]
 
-    def _ports_of(self, step: int) -> list[tuple[Resident, Port]]:
-        return [(each, p) for each in self._residents for p in each.ports if p.step == step]
+    def _ports_of(self, step: int) -> list[tuple[Persistent, Port]]:
+        return [(each, p) for each in self._arrays for p in each.ports if p.step == step]
 
     def _program(self, step: int, tilings: Tilings, solutions: Mapping[int, Solution]) -> Program:
-        settled = {}
+        fixed = {}
         for each, port in self._ports_of(step):
             pin = Sharding.closed(tilings[each]) if each in tilings else each.pin
-            settled[port.is_output, port.position] = FixedPin(
+            fixed[port.is_output, port.position] = FixedPin(
                 pin, each.is_shared, port in each.pinned
             )
         others = tuple(name for other, name in enumerate(self._names) if other != step)
         together = Together(others, self._held(step, tilings, solutions))
-        return self._programs[step].among(together, settled)
+        return self._programs[step].among(together, fixed)
 
     def _held(self, step: int, tilings: Tilings, solutions: Mapping[int, Solution]) -> int:
         """The bytes of other steps' arrays. Those still open count as the least possible."""
         total, on_host = 0, self._on_host(solutions)
-        for each in self._residents:
+        for each in self._arrays:
             if each in tilings:
                 size = each.tensor.local_bytes(tilings[each])
             else:
@@ -194,8 +196,8 @@ class Settling:
             total += 0 if each in on_host else size * each.held_beside(step)
         return total
 
-    def _on_host(self, solutions: Mapping[int, Solution]) -> set[Resident]:
-        """With those that may yet go there, since their step has no plan."""
+    def _on_host(self, solutions: Mapping[int, Solution]) -> set[Persistent]:
+        """The arrays that are on the host, or may yet go there since their step has no plan."""
         found = set()
         for step, program in enumerate(self._programs):
             if step in solutions:
@@ -233,13 +235,13 @@ class Settling:
         return ShardplanError(f"{text} {details}")
 
     def _check_agreement(self, solutions: Mapping[int, Solution]) -> None:
-        """The tilings are equal. The memory that an array is in, and its tags, are the user's."""
+        """Refuse a shared array whose memory kind or tags, which are the user's, differ by step."""
         shardings = {
             (step, outputs): solution.shardings(outputs=outputs)
             for step, solution in solutions.items()
             for outputs in (False, True)
         }
-        for each in self._residents:
+        for each in self._arrays:
             found = {shardings[p.step, p.is_output][p.position]: p for p in each.ports}
             if each.is_shared and len(found) > 1:
                 listed = (

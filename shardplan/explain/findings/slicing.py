@@ -20,7 +20,7 @@ from shardplan.report.folding import grouped
 from shardplan.sharding.axes import Axes, count, flat
 
 _LEAST_TO_PAD = 8
-"""Elements for each device. Padding a shorter dimension adds too large a share of work."""
+"""A dimension with fewer elements a device is not worth padding: it adds too much work."""
 _SMALLEST_PART = 1 / 16
 """A thinner slice of a dimension is a boundary or a shift, which has to cross shards."""
 _INTERLEAVE = (
@@ -31,7 +31,7 @@ _UNSHARD = "Where it is made, leave dimension 0 unsharded."
 
 
 def padding(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """A size that its axes do not divide. An argument or a result cannot be sharded on it."""
+    """Report sizes that their axes do not divide, and so keep arguments or results unsharded."""
     for (size, axes), op in _uneven(analysis).items():
         pieces = count(axes)
         ports = [port for port in analysis.paths if _is_whole_on(analysis, port, size, axes)]
@@ -183,7 +183,7 @@ def _cut_dimension(analysis: WasteAnalysis, op: Op) -> int | None:
 
 
 def loop_flag(analysis: WasteAnalysis) -> Iterator[Finding]:
-    """Under ``vmap`` a loop runs until every lane is done, so all devices vote in each trip."""
+    """Report loops under ``vmap`` in which all devices exchange a stop flag in each trip."""
 
     def is_vote(move: StepTraffic) -> bool:
         call = move.block.call

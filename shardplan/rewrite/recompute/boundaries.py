@@ -14,25 +14,25 @@ from shardplan.jaxprs.walk import eqns_within
 from shardplan.rules import TRAITS
 
 _REACH = 16
-"""A value that is read this many contractions later is a skip connection, alive at every cut."""
+"""A value that is read this many contractions later is a skip connection, and is not counted."""
 _NEIGHBOURS, _TOLERANCE = 4, 1.1
-"""A cut is about as narrow as any within so many contractions."""
+"""A layer ends where about as few bytes are alive as anywhere within so many contractions."""
 _LONGEST_PERIOD = 8
 _ENOUGH_CONTRACTIONS = 4
-"""A layer with fewer has little to recompute, so several are joined."""
+"""A layer with fewer contractions has little to recompute, so several are joined."""
 
 
 def is_heavy(eqn: Eqn) -> bool:
-    """Whether it is a contraction or a kernel, or holds one."""
+    """Whether ``eqn`` is a contraction or a kernel, or holds one."""
     traits = (TRAITS[each.primitive.name] for each in eqns_within(eqn))
     return any(each.contraction or each.flops is not None for each in traits)
 
 
-def cuts(eqns: Sequence[Eqn], activations: Collection[Var]) -> list[int]:
+def layer_ends(eqns: Sequence[Eqn], activations: Collection[Var]) -> list[int]:
     """The places at which a layer ends. What follows the last one is the loss.
 
     In a transformer only the residual stream is alive after the attention and after the MLP. So
-    there are two cuts a layer, and the pieces between them repeat with a period of two.
+    there are two ends a layer, and the pieces between them repeat with a period of two.
     """
     heavy = [place for place, eqn in enumerate(eqns) if is_heavy(eqn)]
     widths = _live_bytes(eqns, heavy, activations)
@@ -56,7 +56,7 @@ def cuts(eqns: Sequence[Eqn], activations: Collection[Var]) -> list[int]:
 
 
 def _live_bytes(eqns: Sequence[Eqn], heavy: list[int], activations: Collection[Var]) -> np.ndarray:
-    """Just before each equation, of the activations that the forward pass will soon read."""
+    """The bytes alive before each equation, of activations that the forward pass soon reads."""
     last_read = {var: place for place, eqn in enumerate(eqns) for var in variables(eqn.invars)}
     contractions = np.searchsorted(heavy, np.arange(len(eqns)))
     changes = np.zeros(len(eqns) + 1)
@@ -71,7 +71,7 @@ def _live_bytes(eqns: Sequence[Eqn], heavy: list[int], activations: Collection[V
 
 
 def _period(pieces: Sequence[object]) -> int:
-    """The least with which most pieces repeat, or 1."""
+    """The shortest period with which most pieces repeat, or 1 if there is none."""
     for period in range(1, min(_LONGEST_PERIOD, len(pieces) // 2) + 1):
         repeats = [a == b for a, b in zip(pieces, pieces[period:])]
         if sum(repeats) > 0.75 * len(repeats):

@@ -17,8 +17,8 @@ Dims = Sequence[int | None]
 """The dimension that is cut in each operand and result."""
 
 
-def room(signature: OpSignature, rule: Rule, dims: Dims) -> int:
-    """What the number of parts must divide. It is 1 if no axis of the grid walks ``dims``."""
+def most_parts(signature: OpSignature, rule: Rule, dims: Dims) -> int:
+    """The number that the parts must divide. It is 1 if no axis of the grid walks ``dims``."""
     walks = _walks(signature, dims)
     if rule.origin == "user":  # whose word it is that the steps are independent
         walks = [walk for walk in walks if not reads_position(signature.params, walk.axis)]
@@ -34,7 +34,7 @@ def _walks(signature: OpSignature, dims: Dims) -> list[Walk]:
 
 
 def shorter(eqn: Eqn, dims: Dims, avals: Sequence[Any], parts: int) -> dict[str, Any]:
-    """The parameters that change. ``avals`` are a part's operands and results."""
+    """The parameters of the kernel for one part, whose operands and results have ``avals``."""
     (walk,) = _walks(signature_of(eqn), dims)
     mapping, estimate = eqn.params["grid_mapping"], eqn.params["cost_estimate"]
     grid = tuple(n // parts if axis == walk.axis else n for axis, n in enumerate(mapping.grid))

@@ -4,7 +4,7 @@ For ``prefill(params, tokens) -> cache`` and ``decode(params, cache, token) -> (
 
     A weight        an input of both, since it is the same object in both calls
     A cache array   an output of prefill, and an input and an output of decode, whose state it is
-    tokens, token   not resident: a lone array that is neither shared nor state comes and goes
+    tokens, token   not persistent: a lone array that is neither shared nor state comes and goes
 """
 
 from __future__ import annotations
@@ -45,13 +45,13 @@ Link = tuple[Port, Port]
 
 
 @dataclass(frozen=True, eq=False)
-class Resident:
-    """Ports that must be sharded alike."""
+class Persistent:
+    """An array that stays on the devices between calls. Its ports must be sharded alike."""
 
     ports: tuple[Port, ...]
     tensor: Tensor
     pin: Sharding | None
-    """All that the user asked of them."""
+    """All that the user's pins ask of its ports."""
     pinned: frozenset[Port]
 
     @property
@@ -65,10 +65,10 @@ class Resident:
         return max(0, taken - max(counts[step, False], counts[step, True]))
 
 
-def residents(
+def persistent_arrays(
     programs: Sequence[Program], arguments: Sequence[Arguments], graphs: Sequence[Graph]
-) -> list[Resident]:
-    """``graphs`` have the user's own pins."""
+) -> list[Persistent]:
+    """Find the arrays that stay between calls. ``graphs`` have only the user's own pins."""
     same = list(_same_objects(programs, arguments))
     links = [*same, *_handed_over(programs, arguments, same)]
     for step, (program, given) in enumerate(zip(programs, arguments)):
@@ -90,7 +90,7 @@ def residents(
                 "planned together give it one sharding. Pin it alike, or in one step only."
             )
         tensor = ops[ports[0]].signature.results[0]
-        found.append(Resident(tuple(ports), tensor, pin, frozenset(pins)))
+        found.append(Persistent(tuple(ports), tensor, pin, frozenset(pins)))
     return found
 
 
@@ -113,7 +113,7 @@ def _same_objects(programs: Sequence[Program], arguments: Sequence[Arguments]) -
 def _handed_over(
     programs: Sequence[Program], arguments: Sequence[Arguments], same: Sequence[Link]
 ) -> Iterator[Link]:
-    """Results that have the structure and the types of another step's state.
+    """Link each result that has the structure and the types of another step's state to it.
 
     Two networks of one architecture match like that too. They are told apart if either step also
     takes the other's network, as in adversarial training.
@@ -157,7 +157,7 @@ def _connected(links: Iterable[Link]) -> list[list[Port]]:
 
 
 def _common_pin(given: Iterable[Sharding]) -> Sharding | None:
-    """The most open pin that keeps all of these. None if there are none, or they disagree."""
+    """The most open pin that keeps all of these, or None if there are none or they disagree."""
     pins = list(dict.fromkeys(given))
     if len(pins) <= 1:
         return pins[0] if pins else None
