@@ -25,7 +25,6 @@ from shardplan.rules.signature import CONSTANT, INPUT, OUTPUT
 from shardplan.rules.table import Rules
 from shardplan.sharding.axes import Shape, Tiling, count, flat, local_shape
 from shardplan.sharding.tensor import Sharding
-from shardplan.sharding.traffic import ALL_REDUCE, Transfer
 
 _SIZES = {"shape": -1, "new_sizes": -1, "limit_indices": 0, "slice_sizes": -1}
 """The parameters that spell out sizes, and the tensor whose dimensions they follow."""
@@ -40,20 +39,7 @@ def ffi_call(strategy: Strategy) -> Strategy | None:
 @algorithm("call_exported")
 def call_exported(strategy: Strategy) -> Strategy | None:
     """Leave a module with a user's rule for XLA to partition, since it holds the whole shapes."""
-    summed = zip(strategy.signature.results, strategy.results, strategy.partials)
-    transfers = tuple(
-        Transfer.of(ALL_REDUCE, axes, tensor.local_bytes(tiling))
-        for tensor, tiling, axes in summed
-        if axes
-    )
-    return dataclasses.replace(
-        strategy,
-        run=None,
-        native=True,
-        partials=((),) * len(strategy.results),
-        transfers=transfers,
-        purpose="the sum in its rule" if transfers else "",
-    )
+    return strategy.left_to_xla(strategy.all_reduces(), "the sum in its rule")
 
 
 @algorithm("pallas_call")

@@ -13,7 +13,7 @@ from shardplan.rules.partitioned import ask, whole
 from shardplan.rules.signature import OpSignature
 from shardplan.rules.work import signature_of
 from shardplan.sharding.axes import flat
-from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, Transfer
+from shardplan.sharding.traffic import ALL_GATHER, Transfer
 
 
 @algorithm("custom_partitioning")
@@ -37,19 +37,8 @@ def custom_partitioning(strategy: Strategy) -> Strategy | None:
     elif is_cut and (strategy.mixes or ask(signature, whole(signature)) is not None):
         return None
     else:  # it answers only on real devices, so its rule is taken at its word
-        transfers = [
-            Transfer.of(ALL_REDUCE, axes, tensor.local_bytes(tiling))
-            for tensor, tiling, axes in zip(signature.results, strategy.results, strategy.partials)
-            if axes
-        ]
-    return replace(
-        strategy,
-        run=None,
-        native=True,
-        partials=((),) * len(strategy.results),
-        transfers=tuple(transfers),
-        purpose="its own partitioner" if transfers else "",
-    )
+        transfers = strategy.all_reduces()
+    return strategy.left_to_xla(transfers, "its own partitioner")
 
 
 def _written_in(code: Jaxpr, signature: OpSignature) -> list[Transfer]:

@@ -32,7 +32,7 @@ from shardplan.sharding.axes import (
     local_shape,
     unused,
 )
-from shardplan.sharding.traffic import Transfer
+from shardplan.sharding.traffic import ALL_REDUCE, Transfer
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,18 @@ class Strategy:
         """The axes of each sharded factor that is reduced."""
         cut = zip(self.rule.factors, self.assignment)
         return [axes for factor, axes in cut if axes and factor.kind is Kind.REDUCTION]
+
+    def all_reduces(self) -> list[Transfer]:
+        """The all-reduce that would complete each partial result."""
+        results = zip(self.signature.results, self.results, self.partials)
+        return [Transfer.of(ALL_REDUCE, axes, t.local_bytes(at)) for t, at, axes in results if axes]
+
+    def left_to_xla(self, transfers: Sequence[Transfer], purpose: str) -> Strategy:
+        """Have XLA partition the operation and complete its results, at the cost of these."""
+        whole, why = ((),) * len(self.results), purpose if transfers else ""
+        return replace(
+            self, run=None, native=True, partials=whole, transfers=tuple(transfers), purpose=why
+        )
 
     def manually(self, run: Run, transfers: Iterable[Transfer] = (), purpose: str = "") -> Strategy:
         return replace(self, run=run, native=False, transfers=tuple(transfers), purpose=purpose)

@@ -114,6 +114,7 @@ from shardplan.compat.pallas import (
     with_block_shapes,
 )
 from shardplan.compat.partitioners import declared_rule, partitioner_answer
+from shardplan.compat.private import VERSION_ADVICE
 from shardplan.compat.source_info import (
     current_metadata,
     frames,

@@ -13,7 +13,7 @@ from shardplan.errors import ShardplanError
 
 OLDEST_JAX, NEWEST_JAX = "0.10.2", "0.12.2"
 """The versions that ``.ci/run`` tests."""
-_FIX = (
+VERSION_ADVICE = (
     f"shardplan supports JAX {OLDEST_JAX} to {NEWEST_JAX}: upgrade shardplan, or run "
     f'pip install "jax>={OLDEST_JAX},<={NEWEST_JAX}".'
 )
@@ -21,7 +21,9 @@ _FIX = (
 
 class MissingName(ShardplanError, AttributeError):
     def __init__(self, name: str) -> None:
-        super().__init__(f"JAX {jax.__version__} has no {name}, which shardplan needs. {_FIX}")
+        super().__init__(
+            f"JAX {jax.__version__} has no {name}, which shardplan needs. {VERSION_ADVICE}"
+        )
 
 
 class _Module:
@@ -66,6 +68,6 @@ def warn_slower(speed_up: str, effect: str) -> None:
     """Say, once in a process, that a private speed-up no longer works."""
     warnings.warn(
         f"JAX {jax.__version__} has changed its {speed_up}, so {effect}. Results are the same. "
-        f"{_FIX}",
+        f"{VERSION_ADVICE}",
         stacklevel=2,
     )

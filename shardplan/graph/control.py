@@ -15,48 +15,16 @@ If its ``params["linear"]`` is true, it can carry a partial sum.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
-from shardplan.graph.ir import Block, Call, Control, Graph, LinkOperand, Op
+from shardplan.graph.builder import Builder
+from shardplan.graph.ir import Block, Call, Control, LinkOperand
 from shardplan.jaxprs import calls
 from shardplan.rules.signature import CONSTRAINT, LINK
 from shardplan.sharding.axes import Axes, flat
 from shardplan.sharding.tensor import Dim, Sharding
-
-
-class Builder(Protocol):
-    """What control flow needs of the graph's builder, which in turn calls this module."""
-
-    graph: Graph
-    block: Block
-    call: Call | None
-
-    def value(self, aval: Any, block: Block | None = None) -> int: ...
-    def op(
-        self,
-        name: str,
-        ins: list[int],
-        outs: list[int],
-        eqn: Eqn = None,
-        params: dict[str, Any] | None = None,
-        pin: Sharding | None = None,
-        block: Block | None = None,
-    ) -> Op: ...
-    def synthetic(
-        self,
-        name: str,
-        ins: list[int],
-        avals: Sequence[Any],
-        eqn: Eqn = None,
-        pin: Sharding | None = None,
-        **params: Any,
-    ) -> Op: ...
-    def results_of(self, body: Jaxpr, ins: list[int]) -> list[int]: ...
-    def between_edges(
-        self, body: Jaxpr, ins: list[int], eqn: Eqn, call: Call | None
-    ) -> list[int]: ...
 
 
 def build(builder: Builder, eqn: Eqn, ins: list[int]) -> list[int]:

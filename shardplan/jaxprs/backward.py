@@ -38,6 +38,5 @@ def check_mark() -> None:
     if compat.is_transposed(jaxpr.eqns[0]) or not compat.is_transposed(jaxpr.eqns[-1]):
         raise ShardplanError(
             f"JAX {jax.__version__} does not mark the backward pass in its name stacks as "
-            "shardplan expects, so it cannot be told from the forward pass. Upgrade shardplan, or "
-            "install an earlier JAX."
+            f"expected, so it cannot be told from the forward pass. {compat.VERSION_ADVICE}"
         )
