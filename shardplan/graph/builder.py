@@ -25,10 +25,10 @@ _CONVOLUTION = "conv_general_dilated"
 _NONE: frozenset[int] = frozenset()
 
 
-def _depends_on_producers(signature: OpSignature) -> bool:
+def _depends_on_producers(signature: OpSignature, eqn: Eqn) -> bool:
     """Whether the signature says something of how its operands were made."""
     if signature.name in SCALINGS:
-        return not all(tensor.shape for tensor in signature.operands)
+        return not all(type(atom) is Literal or atom.aval.shape for atom in eqn.invars)
     return signature.name in boxes.UPDATES or signature.name == _CONVOLUTION
 
 
@@ -59,6 +59,7 @@ class Builder:
         self._flipped: dict[int, frozenset[int]] = {}
         """The dimensions of each value that come from ``rev``, for a convolution's rule."""
         self._constant_scalars: set[int] = set()
+        self._edges: dict[tuple[int, Axes, bool], OpSignature] = {}
 
     def value(self, aval: Any, block: Block | None = None) -> int:
         graph = self.graph
@@ -185,7 +186,7 @@ class Builder:
     def _primitive(self, eqn: Eqn, ins: list[int]) -> list[int]:
         key = id(eqn), self.block.manual
         known = self._known.get(key)
-        if known is None or _depends_on_producers(known[0]):
+        if known is None or _depends_on_producers(known[0], eqn):
             avals = [var.aval for var in eqn.outvars]
             op = self.op(eqn.primitive.name, ins, [*map(self.value, avals)], eqn)
             self._known[key] = op.signature, avals, eqn
@@ -228,5 +229,9 @@ class Builder:
             return source
         target = self.value(graph.avals[source])
         graph.root[target] = graph.root[source]
-        self.op(EDGE, [source], [target], eqn, {"enters": enters})
+        key = id(graph.tensors[source]), self.block.manual, enters
+        if key in self._edges:
+            self._wire(self._edges[key], [source], [target], eqn)
+        else:
+            self._edges[key] = self.op(EDGE, [source], [target], eqn, {"enters": enters}).signature
         return target

@@ -23,6 +23,7 @@ def tie(graph: Graph, pins: Pins) -> tuple[list[int], list[int]]:
     representative, in place. Two values with different pins are not merged.
     """
     parent = list(range(len(graph.tensors)))
+    merged: list[int] = []
 
     def find(value: int) -> int:
         while parent[value] != value:
@@ -37,10 +38,11 @@ def tie(graph: Graph, pins: Pins) -> tuple[list[int], list[int]]:
             if low == high or pins_differ:
                 continue
             parent[high] = low
+            merged.append(high)
             if high in pins:
                 pins[low] = pins.pop(high)
-        for value, earlier in enumerate(parent):  # a parent precedes its child: one pass flattens
-            parent[value] = parent[earlier]
+        for value in sorted(merged):  # a parent precedes its child, so one pass flattens
+            parent[value] = parent[parent[value]]
         return parent.copy()
 
     aliases = []

@@ -20,6 +20,7 @@ form trees too. No tree depends on shardings.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardplan.graph.ir import Graph, Op
 from shardplan.rules import TRAITS
@@ -39,15 +40,24 @@ class SumTree:
 
 class SumTrees:
     def __init__(self, graph: Graph, rules: Rules) -> None:
-        self._graph, self._rules, self._ops = graph, rules, list(graph.walk())
-        self._readers: dict[int, list[tuple[Op, int]]] = {}
-        for value, op, position in graph.reads():
-            self._readers.setdefault(value, []).append((op, position))
+        self._graph, self._rules = graph, rules
         self._cycles: dict[Op, dict[Op, Positions]] = {}
         """For each accumulator, the operations that lead from one trip's value to the next."""
-        for op in reversed(self._ops):  # inner loops first
+        has_loops = any(map(is_carry, graph.ops))
+        for op in reversed(self._ops) if has_loops else ():  # inner loops first
             if is_carry(op) and (cycle := self._cycle(op)):
                 self._cycles[op] = cycle
+
+    @cached_property
+    def _ops(self) -> list[Op]:
+        return list(self._graph.walk())
+
+    @cached_property
+    def _readers(self) -> dict[int, list[tuple[Op, int]]]:
+        readers: dict[int, list[tuple[Op, int]]] = {}
+        for value, op, position in self._graph.reads():
+            readers.setdefault(value, []).append((op, position))
+        return readers
 
     def accumulations(self) -> list[SumTree]:
         """The trees whose roots are accumulators."""

@@ -32,7 +32,8 @@ generation finds the weights. From the outside in:
     column_generation.py  moves those constraints into the objective, and solves a series of MRFs
 
 ``detours.py`` uses the same model, with few labels, to tidy up after propagation. ``joint.py``
-joins the models of several steps that share arrays.
+joins the models of several steps that share arrays. ``thresholds.py`` has the sizes of graph at
+which the search changes.
 
 **Example.** Take ``x @ w`` for float32 ``x[1024, 256]`` and ``w[256, 256]``, on one axis of four
 devices with 1 TFLOP/s and links of 1 GB/s. Pins shard the rows of ``x``, ``w`` and the result. The

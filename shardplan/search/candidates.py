@@ -12,6 +12,7 @@ from shardplan.propagate.solver import at_boundary
 from shardplan.rules.rule import Kind
 from shardplan.rules.signature import EDGE, INPUT, OUTPUT, OpSignature
 from shardplan.schedule.ir import Schedule
+from shardplan.search import thresholds
 from shardplan.search.labels import LabelCache, OpLabels, Placement, ValueLabels, memoised
 from shardplan.sharding.axes import (
     Axes,
@@ -35,11 +36,6 @@ _MAX_GROUPS = 3
 """Labels grow as a power of this. On a mesh with more axes, neighbouring ones move together."""
 _MAX_PADDING = 1.125
 _MAX_IRREGULAR = 48
-# Small graphs get a finer model. These give the most operations, by the number of mesh axes, for
-# which every operation has its own variable...
-_ALL_DECIDE = {1: 400, 2: 150, 3: 60}
-# ...and for which all axis orders and more padding are tried, and reshards are priced exactly.
-_THOROUGH = {1: 400, 2: 60}
 
 
 class Candidates(LabelCache):
@@ -61,8 +57,8 @@ class Candidates(LabelCache):
         self.graph = graph = problem.graph
         self.hints, self.barred = hints, barred
         size = sum(op.signature.name not in (INPUT, OUTPUT, EDGE) for op in graph.ops)
-        self.all_decide = size <= _ALL_DECIDE.get(len(graph.mesh), 0)
-        self.thorough = size <= _THOROUGH.get(len(graph.mesh), 0)
+        self.all_decide = size <= thresholds.MOST_OPS_ALL_DECIDING.get(len(graph.mesh), 0)
+        self.thorough = size <= thresholds.MOST_OPS_THOROUGH.get(len(graph.mesh), 0)
         self.homes_relay = self.all_decide
         """Whether a value's own variable may also serve as the relay for its readers."""
         self.plain_reshards = len(graph.mesh) > 2 and not self.all_decide
@@ -78,7 +74,7 @@ class Candidates(LabelCache):
         return self._strategies(op.signature, self._seeds(op, operands))
 
     def partials(self, operands: Sequence[ValueLabels | None]) -> tuple[Axes, ...]:
-        """The ways to be partial: over any groups of axes, or as one of ``operands`` can arrive."""
+        """Lists the axes that a sum may be partial over: any groups, or those of an operand."""
         found = [
             flat(groups)
             for size in range(len(self.groups))
@@ -98,7 +94,7 @@ class Candidates(LabelCache):
 
     @memoised
     def allowed(self, signature: OpSignature, extra: tuple[Tiling, ...]) -> ValueLabels:
-        """What the boundary and the user's pin allow of the regular tilings and of ``extra``."""
+        """Returns the regular and ``extra`` tilings that the boundary and the pin allow."""
         shape = signature.results[0].shape
         pin = signature.pin or Sharding.free(len(shape))
         open_sizes = {k: size for k, (size, dim) in enumerate(zip(shape, pin.dims)) if dim.is_open}
@@ -142,7 +138,7 @@ class Candidates(LabelCache):
         return padded < size * (2 if self.thorough else _MAX_PADDING)
 
     def _extensions(self, start: Tiling, sizes: Mapping[int, int], free: Axes) -> Iterator[Tiling]:
-        """Every way to add ``free`` axes to those dimensions of ``start`` that ``sizes`` lists."""
+        """Yields each tiling that adds ``free`` axes to ``start``, on dimensions in ``sizes``."""
         groups = []
         for group in self.groups:
             if free_in_group := tuple(axis for axis in free if axis in group):

@@ -72,7 +72,7 @@ class Column:
     times: np.ndarray
     """T0 and T1."""
     loads: list[float]
-    """Of each row, in units of the budget."""
+    """The load on each row, in units of the budget."""
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -89,7 +89,7 @@ class _Pricing:
     tie_break: float
     """Seconds for each byte touched."""
     bytes_touched: float
-    """By the labelling that it found."""
+    """The bytes that the labelling it found touches."""
 
 
 class ColumnGeneration(Generic[AnyModel]):
@@ -145,7 +145,7 @@ class ColumnGeneration(Generic[AnyModel]):
             self.add_row(row)
 
     def under(self, budget: float, rows: list[CostTable]) -> ColumnGeneration:
-        """Another one with the same columns, and with these constraints."""
+        """Returns a copy that has the same columns, and these constraints."""
         other = copy.copy(self)
         other.columns = [Column(column.labels, column.times, []) for column in self.columns]
         other.reset(budget, rows)

@@ -30,6 +30,7 @@ from shardplan.log import stage
 from shardplan.rules.signature import OpSignature
 from shardplan.schedule.choose import MEMORY_BYTES_PER_WIRE_BYTE, PRODUCTS_PER_WIRE_BYTE
 from shardplan.schedule.ir import Decisions, Schedule
+from shardplan.search import thresholds
 from shardplan.search.candidates import Candidates
 from shardplan.search.labels import OpLabels, ValueLabels, memoised
 from shardplan.search.model import Model
@@ -40,54 +41,47 @@ from shardplan.solver.table import weighted_sum
 
 _IN_WIRE_BYTES = Hardware(2 * PRODUCTS_PER_WIRE_BYTE, 1, MEMORY_BYTES_PER_WIRE_BYTE, 1, 0)
 """One byte on the wire takes one second."""
-_WORTHWHILE = 0.02
+_LEAST_SAVING = 0.02
 """The share of all traffic that must be saved."""
-_SMALL_GRAPH = 1000
-"""Up to this many operations, each has its own variable, and any traffic is worth a look."""
-_WIDE_GRAPHS = range(50, 400)
-"""With so many operations, and a conflict, values may also take tilings that nothing uses yet.
-
-More would take too long. With fewer, each reshard is there for the reader to see and to expect.
-"""
-_RELUCTANCE = 1e-3
+_CHANGE_PENALTY = 1e-3
 """Changing every variable costs this share of the traffic, so that ties change nothing."""
 
 
 def without_detours(problem: Problem, decisions: Decisions, limit: float) -> CostBreakdown:
-    """The schedule of ``decisions``, or one near it that sends clearly less and fits as well."""
+    """Schedules ``decisions``, with reshards moved if that sends less and still fits."""
     propagated = problem.breakdown(decisions)
     schedule = propagated.schedule
     total = _traffic(schedule)
     if not total:
         return propagated
-    is_small = len(problem.graph.ops) <= _SMALL_GRAPH
-    has_conflict = _traffic(schedule, (ALL_TO_ALL, PERMUTE)) > _WORTHWHILE * total
+    is_small = len(problem.graph.ops) <= thresholds.MOST_OPS_ALWAYS_CHECKED
+    has_conflict = _traffic(schedule, (ALL_TO_ALL, PERMUTE)) > _LEAST_SAVING * total
     if not (is_small or has_conflict):
         return propagated
     with stage("detours", f"{len(problem.graph.ops):,} operations"):
-        is_wide = has_conflict and len(problem.graph.ops) in _WIDE_GRAPHS
-        candidates = _Nearby(problem, schedule, all_decide=is_small, is_wide=is_wide)
+        new_tilings = has_conflict and len(problem.graph.ops) in thresholds.OPS_WITH_NEW_TILINGS
+        candidates = _Nearby(problem, schedule, all_decide=is_small, new_tilings=new_tilings)
         model = Model(candidates, CostModel(problem.graph, _IN_WIRE_BYTES, problem.compiler))
         objective, first = weighted_sum([(1, model.communication)]), model.starts[:-1]
         work = model.compute.unary
         objective.unary += np.maximum(0, work - np.repeat(work[first], np.diff(model.starts)))
-        reluctance = _RELUCTANCE * total / len(first)
-        objective.unary[first] -= reluctance
+        penalty = _CHANGE_PENALTY * total / len(first)
+        objective.unary[first] -= penalty
         relays = [model.classes[relay.node] for relay, _ in model.terms.relays.values()]
-        objective.unary[first[relays]] += reluctance / 2  # a relay changes before a value does
+        objective.unary[first[relays]] += penalty / 2  # a relay changes before a value does
         labels = minimise(objective.mrf(), [0] * len(first)).labels
         found = model.decisions(labels)
         # In the model all readers start from one copy. The scheduler can choose among them all.
         unreduced = [kept if kept and any(kept.partials) else None for kept in found.strategies]
         schedules = map(problem.breakdown, (found, replace(found, strategies=unreduced)))
         direct = min(schedules, key=lambda each: _traffic(each.schedule))
-    if _traffic(direct.schedule) >= (1 - _WORTHWHILE) * total:
+    if _traffic(direct.schedule) >= (1 - _LEAST_SAVING) * total:
         return propagated
     return direct if direct.memory.peak <= max(limit, propagated.memory.peak) else propagated
 
 
 def _traffic(schedule: Schedule, kinds: Sequence[str] | None = None) -> float:
-    """With every branch of a ``cond`` counted."""
+    """Returns the bytes that a device sends, with every branch of a ``cond`` counted."""
     return sum(
         transfer.wire_bytes * block.trips
         for step, block in schedule.steps()
@@ -97,7 +91,7 @@ def _traffic(schedule: Schedule, kinds: Sequence[str] | None = None) -> float:
 
 
 def _even_part(shape: Shape, tiling: Tiling) -> Tiling:
-    """Without the axes that need padding. Padded shards seldom nest, so they reshard badly."""
+    """Drops the axes that need padding, since padded shards seldom nest and reshard badly."""
     return tuple(
         whole_prefix(split(axes, size)[0]) if size % count(axes) else axes
         for size, axes in zip(shape, tiling)
@@ -113,10 +107,10 @@ class _Nearby(Candidates):
     """The first label of each variable is what ``schedule`` has."""
 
     def __init__(
-        self, problem: Problem, schedule: Schedule, *, all_decide: bool, is_wide: bool
+        self, problem: Problem, schedule: Schedule, *, all_decide: bool, new_tilings: bool
     ) -> None:
         super().__init__(problem, None, {})
-        self.all_decide, self.thorough, self.decisions = all_decide, is_wide, schedule.decisions
+        self.all_decide, self.thorough, self.decisions = all_decide, new_tilings, schedule.decisions
         self.plain_reshards = False
         self.homes_relay = False  # so that a value keeps its tiling where a relay will do
         graph = self.graph

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from shardplan.cost.problem import Problem, collector_paused
 from shardplan.cost.total import CostBreakdown
+from shardplan.search import thresholds
 from shardplan.search.candidates import Barred, Candidates, SubAxisCandidates
 from shardplan.search.column_generation import ColumnGeneration
 from shardplan.search.detours import without_detours
@@ -23,17 +24,16 @@ Tick = Callable[[], None]
 
 MARGIN = 0.1
 """The share of the memory limit that is kept free, for what the prediction misses."""
-_WORTH_A_SUB_AXIS = 0.015
+_SUB_AXIS_GAIN = 0.015
 """The share of the step that a sub-axis must save."""
 _GAP_FROM_BRANCHES = 0.01
-"""With a wider gap, search again with all but this share of a cond on its dearest branch."""
-_LEAST_COMMUNICATION = 3 * _WORTH_A_SUB_AXIS
+"""With a wider gap, search again with all but this share of a cond on its slowest branch."""
+_LEAST_COMMUNICATION = 3 * _SUB_AXIS_GAIN
 """A sub-axis seldom removes over a third of the communication, so with less it is not tried."""
 _CLEAR_SPEEDUP = 2
-"""Over replication. It is more than the model's terms can differ from a priced schedule."""
+"""A plan this much faster than replication is faster whatever the model's error."""
 _SUB_AXIS_SIZES = {1: (2, 4, 8, 16), 2: (2,)}
 """The sizes of sub-axis to try, by the number of mesh axes."""
-_MAX_REFINED_OPS = 20_000
 _REFINING_ROUNDS = 5
 
 
@@ -48,12 +48,12 @@ class SearchResult:
     """The limit less the margin that could be kept."""
     breakdown: CostBreakdown
     bound: float
-    """In seconds. It holds for the search's models: their labels, ties and memory rows.
+    """No labelling of the search's models, with their ties and memory rows, takes fewer seconds.
 
     Rows that the answer exceeds are first widened to admit it.
     """
     replicated_seconds: float
-    """Of every variable's first label. With no pins, that is what propagation gives."""
+    """The step time under every variable's first label. With no pins, propagation gives that."""
     unlimited_bound: float | None = None
     """The bound without the memory limit, if the limit ruled anything out."""
 
@@ -142,11 +142,9 @@ def refined(found: SearchResult, tick: Tick, barred: Barred) -> SearchResult:
     start, problem, graph = found, found.problem, found.problem.graph
     stages = problem.rewrites.pipeline and problem.rewrites.pipeline.axis
     axes = [axis for axis in graph.mesh if axis.name != stages]
-    communication_share = 1 - found.breakdown.cost.compute_seconds / (
-        found.breakdown.cost.seconds or 1
-    )
-    has_room = communication_share >= _LEAST_COMMUNICATION
-    if len(graph.ops) > _MAX_REFINED_OPS or not found.fits or not has_room:
+    cost = found.breakdown.cost
+    sends_little = 1 - cost.compute_seconds / (cost.seconds or 1) < _LEAST_COMMUNICATION
+    if len(graph.ops) > thresholds.MOST_OPS_WITH_SUB_AXES or not found.fits or sends_little:
         return found
     for axis in axes:
         for size in _SUB_AXIS_SIZES.get(len(axes), ()):
@@ -155,12 +153,12 @@ def refined(found: SearchResult, tick: Tick, barred: Barred) -> SearchResult:
             sub_axis = axis.part(axis.size // size, size)
             candidates = SubAxisCandidates(problem, start.breakdown.schedule, sub_axis, barred)
             generation = ColumnGeneration(Model(candidates, problem.cost_model), found.budget, tick)
-            if generation.bound * (1 + _WORTH_A_SUB_AXIS) >= found.breakdown.cost.seconds:
+            if generation.bound * (1 + _SUB_AXIS_GAIN) >= found.breakdown.cost.seconds:
                 break
             fastest = within_budget(problem, generation, _REFINING_ROUNDS)
             labels, breakdown = preferred(problem, generation, fastest)
             peak, seconds = rank(breakdown, found.budget)
-            if (peak, seconds * (1 + _WORTH_A_SUB_AXIS)) >= found.rank:
+            if (peak, seconds * (1 + _SUB_AXIS_GAIN)) >= found.rank:
                 break
             bound = min(start.bound, generation.bound_for(labels))
             found = replace(found, breakdown=breakdown, bound=bound)
@@ -183,7 +181,7 @@ def may_gain_from(found: SearchResult, sub_axis: Axis, share: float) -> bool:
 
 
 def against_propagation(found: SearchResult) -> SearchResult:
-    """``found``, or what propagation gives if that is better, under the same margin."""
+    """Returns the better of ``found`` and the propagated schedule, under the same margin."""
     problem = found.problem
     beats_replication = found.replicated_seconds > _CLEAR_SPEEDUP * found.breakdown.cost.seconds
     if found.fits and beats_replication and not _has_pins(problem):

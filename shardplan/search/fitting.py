@@ -13,6 +13,7 @@ import numpy as np
 from shardplan.cost.memory import Memory
 from shardplan.cost.problem import Problem
 from shardplan.cost.total import CostBreakdown
+from shardplan.search import thresholds
 from shardplan.search.column_generation import ColumnGeneration
 from shardplan.search.rows import memory_row
 from shardplan.solver.local_search import Rank, local_search
@@ -20,16 +21,12 @@ from shardplan.solver.mrf import Labels
 from shardplan.solver.table import weighted_sum
 
 MEMORY_EXPONENT = 0.07
-"""Twice the peak is as bad as 2 ** 0.07 times the step time, which is 5% more."""
+"""Each doubling of the peak counts as 2 ** 0.07 times the step time, which is 5% more."""
 _FREE_SHARE, _LEAST_FREE = 1 / 32, 64 * 2**20
 _MAX_OVERESTIMATE = 1.05
 """A row that overstates a simulated peak by more than this factor is dropped."""
 _INTERVALS = 6
 """The step is split into this many parts, and each may add the row of its own peak."""
-# Rows are least exact on a small graph, and there it is cheap to simulate every move of a local
-# search. The number of moves is the work divided by the number of operations.
-_LOCAL_SEARCH_MAX_OPS = 40
-_LOCAL_SEARCH_WORK = 4000
 
 
 class Answer(NamedTuple):
@@ -54,9 +51,9 @@ def within_budget(problem: Problem, generation: ColumnGeneration, rounds: int = 
             break
     _, best = min(tried)
     size = len(problem.graph.ops)
-    if len(tried) > 1 and size <= _LOCAL_SEARCH_MAX_OPS:
+    if len(tried) > 1 and size <= thresholds.MOST_OPS_LOCAL_SEARCH:
         mrf = weighted_sum([(1, model.compute), (1, model.communication)]).mrf()
-        moves = _LOCAL_SEARCH_WORK // size
+        moves = thresholds.LOCAL_SEARCH_WORK // size
         best = local_search(mrf, best, lambda each: rank(breakdown_of(each), budget), moves)
     return Answer(best, breakdown if best == labels else breakdown_of(best))
 
@@ -86,7 +83,7 @@ def _update_rows(generation: ColumnGeneration, labels: Labels, memory: Memory) -
 
 
 def free_memory(breakdown: CostBreakdown) -> float:
-    """Up to this peak, memory costs nothing."""
+    """Returns the peak, in bytes, up to which memory does not count against a plan."""
     return max(_LEAST_FREE, _FREE_SHARE * breakdown.cost_model.hardware.memory)
 
 

@@ -32,7 +32,7 @@ from shardplan.search.column_generation import ColumnGeneration
 from shardplan.search.driver import MARGIN, candidates_for
 from shardplan.search.fitting import MEMORY_EXPONENT, free_memory
 from shardplan.search.model import Model
-from shardplan.search.preferences import oddity_of
+from shardplan.search.preferences import penalties
 from shardplan.search.rows import memory_row
 from shardplan.sharding.axes import Tiling
 from shardplan.solver.messages import minimise
@@ -46,7 +46,7 @@ _AS_FAST = 1.001
 
 
 class Array(NamedTuple):
-    """One that stays on the devices between calls."""
+    """An array that stays on the devices between calls."""
 
     ports: Sequence[tuple[int, Op]]
     """The inputs and outputs that it is, each with the position of its step."""
@@ -127,7 +127,7 @@ class JointModel:
         return self._nodes[step][model.classes[model.variables.homes[port.outs[0]].node]]
 
     def tilings(self, labels: Labels) -> list[Tiling]:
-        """Of each array."""
+        """Returns the tiling of each array."""
         return [self._tilings[node][labels[node]] for node in map(self._node_of, self.arrays)]
 
     def held(self, step: int) -> CostTable:
@@ -165,7 +165,7 @@ class JointSearch:
         self._generation = ColumnGeneration(self._model, limit * (1 - MARGIN), tick)
 
     def proposals(self) -> list[list[Tiling]]:
-        """Tilings for the arrays: the plain ones, and the fastest if that is another matter."""
+        """Returns conventional tilings for the arrays, and the fastest if they are clearly so."""
         fastest = self._within_budget()
         plain = self._plain(fastest)
         if max(plain.loads) > max(self._generation.budget, *fastest.loads):
@@ -186,14 +186,14 @@ class JointSearch:
         return _Answer(labels, breakdowns, loads, seconds)
 
     def _row(self, step: int, answer: _Answer) -> CostTable:
-        """For the moment of one step's peak."""
+        """Returns the memory constraint for the moment of one step's peak."""
         joint, memory = self._model, answer.breakdowns[step].memory
         labels = joint.labels_of(step, answer.labels)
         own = memory_row(joint.models[step], memory, int(memory.timeline.argmax()), labels)
         return weighted_sum([(1, joint.lifted(step, own)), (1, self._held[step])])
 
     def _within_budget(self) -> _Answer:
-        """By constraint generation, as in ``fitting.py``."""
+        """Finds the fastest answer that fits by constraint generation, as ``fitting.py`` does."""
         generation, answers = self._generation, []
         for _ in range(_ROUNDS):
             answers.append(answer := self._scheduled(generation.solve()))
@@ -207,11 +207,11 @@ class JointSearch:
         return min(answers, key=lambda each: (max(generation.budget, *each.loads), each.seconds))
 
     def _plain(self, fastest: _Answer) -> _Answer:
-        """Solve again with memory and oddity priced in, as in ``preferences.py``."""
+        """Solve again with memory and penalties priced in, as in ``preferences.py``."""
         joint, parts = self._model, self._generation.lagrangian()
         for step, (model, breakdown) in enumerate(zip(joint.models, fastest.breakdowns)):
-            oddity = oddity_of(model, joint.labels_of(step, fastest.labels), breakdown.cost.seconds)
-            parts.append((joint.calls[step], joint.lifted(step, oddity)))
+            own = penalties(model, joint.labels_of(step, fastest.labels), breakdown.cost.seconds)
+            parts.append((joint.calls[step], joint.lifted(step, own)))
         fullest = int(np.argmax(fastest.loads))
         if (load := fastest.loads[fullest]) > free_memory(fastest.breakdowns[fullest]):
             parts.append((MEMORY_EXPONENT * fastest.seconds / load, self._row(fullest, fastest)))

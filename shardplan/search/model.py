@@ -102,7 +102,7 @@ class Model:
         return port.signature.results[0].nbytes < _SMALL_SHARD * count(self.variables.graph.mesh)
 
     def _work(self, term: Work) -> tuple[np.ndarray, np.ndarray]:
-        """Of one run under each label: a row for each of ``times``, and the bytes touched."""
+        """Prices one run under each label: a row for each of ``times``, and the bytes touched."""
         cost_model, strategies = self.cost_model, term.strategies
         times = []
         for strategy in strategies.distinct:
@@ -117,7 +117,7 @@ class Model:
         return np.array(times)[strategies.index].T, np.asarray(touched)
 
     def seconds(self, labels: Labels) -> tuple[float, float]:
-        """Of compute, and of communication."""
+        """Returns the seconds of compute and those of communication."""
         return self.compute.at(labels), self.communication.at(labels)
 
     def step_seconds(self, labels: Labels) -> float:

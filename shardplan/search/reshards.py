@@ -54,7 +54,7 @@ class _Route(NamedTuple):
     def seconds(
         self, size: int, in_a_byte: int, hidden_kinds: frozenset[str], compiler: Compiler
     ) -> tuple[float, float, float]:
-        """Of copying, of sending, and of the sending that can hide."""
+        """Returns the seconds of copying, of sending, and of sending that compute can hide."""
         sending = hideable = 0.0
         for kind, protocols in self.sends:
             sent = size / compiler.packing(kind, in_a_byte)
@@ -94,7 +94,7 @@ class Reshards:
         return self._seconds(term, rows, columns)[:, source.index][:, :, target.index]
 
     def unary(self, term: Reshard) -> np.ndarray:
-        """The same under each label, where source and target belong to one variable."""
+        """Returns those times under each label of a variable that has both source and target."""
         return self._seconds(term, term.source.index, term.target.index)
 
     def _seconds(self, term: Reshard, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

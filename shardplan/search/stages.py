@@ -57,7 +57,7 @@ def tick_scans(graph: Graph) -> Iterator[Op]:
 
 
 def _stage_dimensions(problem: Problem, stages: int) -> tuple[dict[int, int], dict[Op, int]]:
-    """Of values, and the factors of operations. They spread from each carry's first."""
+    """Finds each value's dimension of stages and each operation's factor, from the carries."""
     graph, touching = problem.graph, defaultdict(list)
     dims: dict[int, int] = {}
     for scan in tick_scans(graph):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from shardplan.search import thresholds
 from shardplan.search.terms import Terms
 
 _ROUNDS = 4
-_FEWEST_TIED = 600
-"""A graph with fewer variables is quick to solve as it is."""
 
 
 def tied_classes(terms: Terms) -> list[int]:
@@ -20,7 +19,7 @@ def tied_classes(terms: Terms) -> list[int]:
     Tying only restricts the search, so a wrong tie can cost time but never correctness.
     """
     domains = terms.variables.domains
-    if len(domains) < _FEWEST_TIED:
+    if len(domains) < thresholds.FEWEST_TIED_VARIABLES:
         return list(range(len(domains)))
     ids: dict[Hashable, int] = {}
 

@@ -217,10 +217,10 @@ class Variables:
             else:
                 reduced = self.candidates.reduced(produced)
                 may_be_partial = reduced is not produced
-                worth_scattering = may_be_partial and math.prod(tensor.shape) >= (
+                may_scatter = may_be_partial and math.prod(tensor.shape) >= (
                     _LARGE_RESULT * math.prod(op.signature.operands[0].shape)
                 )
-                if tensor.shape and (free_results or worth_scattering):
+                if tensor.shape and (free_results or may_scatter):
                     home = self.new_copy(value, produced)
                 else:
                     home = NodeValue(node, reduced)

@@ -10,5 +10,6 @@ the pairwise costs, so the code calls a variable's index ``node``.
     messages.py      ``minimise``, for any MRF: good labels and a lower bound
     integer.py       an integer program, for minimising under constraints
     branching.py     branch and bound for any integer program, within a count of iterations
+    highs.py         HiGHS's integer solver, for programs of a few hundred unknowns
     local_search.py  improving labels under an objective that is a black box
 """

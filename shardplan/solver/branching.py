@@ -1,7 +1,8 @@
 """Solve an integer program by branch and bound, with a limit on the work that is a count.
 
-HiGHS solves the linear relaxations. Its own integer solver is not used, because only the clock can
-limit what that spends on cuts and heuristics before its first branch.
+HiGHS solves the linear relaxations. Its own integer solver (highs.py) finds better solutions, but
+its limit on nodes leaves out the cuts and heuristics before the first branch. On programs with
+thousands of unknowns those can take ten seconds.
 """
 
 from __future__ import annotations

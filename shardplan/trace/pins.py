@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 from collections.abc import Mapping, Sequence
@@ -171,7 +172,23 @@ def to_pin(
             )
         given = given.spec
     if isinstance(given, PartitionSpec):
+        with contextlib.suppress(ShardplanError):  # it is raised again below, with its place
+            return _shared_pin(given, shape, tuple(mesh.items()))
         given = from_partition_spec(given)
+    return _checked_pin(given, shape, mesh, where)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_pin(
+    spec: PartitionSpec, shape: tuple[int, ...], mesh: tuple[tuple[str, int], ...]
+) -> Sharding:
+    """Checks each spec and shape once, since the layers of a model repeat a few of them."""
+    return _checked_pin(from_partition_spec(spec), shape, dict(mesh), "")
+
+
+def _checked_pin(
+    given: Any, shape: tuple[int, ...], mesh: Mapping[str, int], where: str
+) -> Sharding:
     if not isinstance(given, Spec):
         raise ShardplanError(f"{where}: {given!r} is not a sharding. Give {_LEAVES}.")
     pin = bind(given, mesh, len(shape), where)

@@ -20,13 +20,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint
 
 from shardplan.compat import Var
 from shardplan.cost.total import CostBreakdown
 from shardplan.jaxprs.rebuild import variables
 from shardplan.rewrite.recompute import Layer, Residuals
 from shardplan.rewrite.recompute.layers import equal_layers, may_offload
-from shardplan.solver.branching import IntegerProgram, branch_and_bound
+from shardplan.solver import highs
 from shardplan.tune import thresholds
 from shardplan.tune.residual_prices import Prices, residual_prices
 
@@ -181,12 +182,16 @@ class _Program:
         signs, *places = zip(*self._entries)
         needs = sparse.coo_array((signs, places), shape=(len(self._least), len(costs)))
         unit = max(1, on_device.max())  # the solver's tolerances are for numbers near one
-        sizes = np.array([on_device, on_host])
-        limits = np.minimum([room, host], sizes.sum(1))  # the solver takes no infinite limit
-        rows = sparse.vstack([-needs, sparse.coo_array(sizes / unit)], format="csr")
-        upper = np.r_[np.negative(self._least), limits / unit]
-        program = IntegerProgram(1e3 * costs, len(costs), rows, upper)
-        solution = branch_and_bound(program, thresholds.MOST_SIMPLEX_ITERATIONS)
+        solution = highs.solve(
+            1e3 * costs,
+            is_integer=np.ones(len(costs)),
+            bounds=Bounds(0, 1),
+            constraints=[
+                LinearConstraint(needs.tocsr(), lb=self._least),
+                LinearConstraint([on_device / unit, on_host / unit], ub=[room / unit, host / unit]),
+            ],
+            branch_nodes=thresholds.MOST_BRANCH_NODES,
+        )
         if solution is None:
             return None
         return {key for key, column in self._columns.items() if solution[column] > 0.5}

@@ -52,8 +52,8 @@ MOST_CONTENDERS = 2
 """Besides the best trial, how many are given the moves that trade time for memory."""
 MOST_ROUNDS = 4
 """Of those moves. A second round seldom gains, since each move goes as far as it can."""
-MOST_SIMPLEX_ITERATIONS = 20_000
-"""Of the integer program that chooses residuals. A layer needs a few thousand."""
+MOST_BRANCH_NODES = 500
+"""Of the integer program that chooses residuals. A layer needs a few dozen."""
 MOST_CORRECTIONS = 3
 """Of the residuals, by the peak that came out. The error shrinks about tenfold each time."""
 

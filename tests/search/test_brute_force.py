@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import shardplan as sp
 from shardplan.rules.signature import INPUT, OUTPUT
 from shardplan.schedule.ir import Decisions
+from shardplan.search import thresholds
 from shardplan.search.driver import MARGIN
 from tests.helpers import shaped
 
@@ -104,9 +105,9 @@ def test_search_equals_brute_force(seed):
     assert found.seconds <= min(cost.seconds for cost in costs) * (1 + 1e-6)
 
 
-def test_under_a_limit_that_rules_out_the_fastest_schedule_it_nearly_always_does():
-    """Memory rows are not exact, so a limit at the very least peak can be refused."""
-    outcomes = []
+def ratios_under_a_limit():
+    """The searched time over the best, under limits that rule out the fastest schedule."""
+    ratios = []
     for seed in range(60):
         found, costs = searched_and_all(seed)
         if smaller := [cost.peak_memory for cost in costs if cost.peak_memory < found.peak_memory]:
@@ -116,14 +117,37 @@ def test_under_a_limit_that_rules_out_the_fastest_schedule_it_nearly_always_does
             try:
                 tight = sp.jit(fn, search=True, memory_limit=limit, **options).plan(*args).cost
             except sp.ShardplanError:
-                outcomes.append(False)
+                ratios.append(math.inf)
                 continue
             assert tight.peak_memory <= limit
-            best = min(cost.seconds for cost in costs if cost.peak_memory <= budget)
-            outcomes.append(tight.seconds <= best * (1 + 1e-6))
-    print(f"{sum(outcomes)} of {len(outcomes)}")
-    assert len(outcomes) >= 20
-    assert sum(outcomes) >= 0.9 * len(outcomes)
+            ratios.append(tight.seconds / min(c.seconds for c in costs if c.peak_memory <= budget))
+    assert len(ratios) >= 20
+    return ratios
+
+
+def share_matched(ratios):
+    matched = sum(ratio <= 1 + 1e-6 for ratio in ratios)
+    print(f"{matched} of {len(ratios)}, at worst {max(ratios):.3f} times the best")
+    return matched / len(ratios)
+
+
+def test_under_a_limit_that_rules_out_the_fastest_schedule_it_nearly_always_does():
+    """Memory rows are not exact, so a limit at the very least peak can be refused."""
+    assert share_matched(ratios_under_a_limit()) >= 0.9
+
+
+def test_the_search_that_large_models_get_is_close_to_brute_force(monkeypatch):
+    best = [min(cost.seconds for cost in searched_and_all(seed)[1]) for seed in range(60)]
+    monkeypatch.setattr(thresholds, "MOST_OPS_ALL_DECIDING", {})
+    monkeypatch.setattr(thresholds, "MOST_OPS_THOROUGH", {})
+    monkeypatch.setattr(thresholds, "MOST_OPS_LOCAL_SEARCH", 0)
+    ratios = [
+        sp.jit(fn, search=True, **options).plan(*args).cost.seconds / seconds
+        for (fn, args, options), seconds in zip(map(random_case, range(60)), best)
+    ]
+    assert share_matched(ratios) >= 0.9
+    assert max(ratios) <= 1.06
+    assert share_matched(ratios_under_a_limit()) >= 0.8
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
-from shardplan.search import tying
+from shardplan.search import thresholds
 from tests.helpers import assert_close, compiled_wire_bytes, normal, on_one_device, shaped
 from tests.support import random_programs, workloads
 from tests.support.workloads.llama import LLAMA_SMALL
@@ -218,7 +218,7 @@ def test_tied_layers_cost_next_to_nothing(monkeypatch):
     tied = searched(work.fn, donate_argnums=0).plan(*work.args)
     layers = tied.in_shardings[0]["params"]["layers"]
     assert layers[2] == layers[3]
-    monkeypatch.setattr(tying, "_FEWEST_TIED", 10**9)
+    monkeypatch.setattr(thresholds, "FEWEST_TIED_VARIABLES", 10**9)
     untied = searched(work.fn, donate_argnums=0).plan(*work.args)
     assert tied.cost.seconds <= 1.01 * untied.cost.seconds
 
