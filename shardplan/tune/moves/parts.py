@@ -24,18 +24,22 @@ def microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
             if tuner.key(tuner.evaluate(fewer)) >= tuner.key(best):
                 break
             best = tuner.evaluate(fewer)
-    if best is trial and objective.wants_memory(trial):
-        yield from _more_microbatches(tuner, trial)
+    # Chunks cost time, so more parts are also worth trying where they need fewer of them.
+    most_regions = thresholds.MOST_CHUNKED_REGIONS
+    if not objective.wants_memory(trial):
+        most_regions = len(trial.rewrites.chunks) - 1
+    if best is trial and most_regions >= 0:
+        yield from _more_microbatches(tuner, trial, most_regions)
 
 
-def _more_microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
+def _more_microbatches(tuner: Tuner, trial: Trial, most_regions: int) -> Iterator[Config]:
     objective, start = tuner.objective, trial.config.with_(recomputes=True, chunked_regions=0)
     counts = [n for n in tuner.microbatch_counts(start) if n > start.microbatches]
     ceiling = objective.limit
     if counts and objective.fits(trial):  # they must free memory, which accumulators can undo
         whole = tuner.estimate(trial.config.with_(chunked_regions=0)).peak
         ceiling = min(objective.budget, whole - thresholds.LEAST_GAIN * objective.budget)
-    last, fewest, most_regions = trial, 0.0, thresholds.MOST_CHUNKED_REGIONS
+    last, fewest = trial, 0.0
     for config in _estimated(tuner, start, counts, ceiling):
         if config.microbatches < min(fewest, counts[-1]) or config.chunked_regions > most_regions:
             continue
@@ -48,7 +52,6 @@ def _more_microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
         if not objective.fits(last):
             fewest = _fewest_parts(_measured(before), _measured(last), objective.limit)
         if _has_enough_parts(tuner, last):
-            # Chunks cost time, so still more parts are worth trying where they need fewer of them.
             most_regions = config.chunked_regions - 1
         if most_regions < 0:
             return
