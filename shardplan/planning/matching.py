@@ -45,10 +45,15 @@ def signatures(listing: Listing) -> list[tuple[Any, ...]]:
     ]
 
 
+def _outlines(listing: Listing) -> list[tuple[Any, ...]]:
+    """The signatures without dtypes, since releases differ in how wide they hold a sum's terms."""
+    return [(name, ins, tuple(s for _, s in outs)) for name, ins, outs in signatures(listing)]
+
+
 def have_same_outline(saved: Listing, traced: Listing) -> bool:
     """Whether the two have the same heavy operations."""
     ours, theirs = (
-        Counter(s for s in signatures(x) if TRAITS[str(s[0])].landmark) for x in (saved, traced)
+        Counter(s for s in _outlines(x) if TRAITS[str(s[0])].landmark) for x in (saved, traced)
     )
     return ours == theirs
 
@@ -77,9 +82,7 @@ def _groups(listing: Listing, landmarks: dict[Hashable, int]) -> dict[Hashable, 
     """Operations that cannot be told apart, in order. ``landmarks`` numbers the heavy ones."""
     groups: dict[Hashable, list[int]] = {}
     latest = [_NOTHING] * len(listing.values)
-    # Releases differ in how wide they hold the terms of a sum.
-    widthless = [(name, ins, tuple(s for _, s in outs)) for name, ins, outs in signatures(listing)]
-    described = zip(listing.operations, widthless, result_rows(listing))
+    described = zip(listing.operations, _outlines(listing), result_rows(listing))
     for index, (op, signature, results) in enumerate(described):
         feeding = [latest[row] for row in op.operands if row is not None]
         mark = max(feeding, default=_NOTHING)

@@ -23,6 +23,7 @@ from shardplan.record.listing_tables import Numbering, sharding_reader
 from shardplan.record.recorded import RecordedPlan
 from shardplan.record.schema import BoundaryArray, Listing
 from shardplan.report.text import mesh_name
+from shardplan.rewrite.lanes import independent_scans
 from shardplan.rules.projection import project
 from shardplan.rules.signature import OpSignature
 from shardplan.schedule.choose import Strategies
@@ -65,7 +66,11 @@ def restore(program: Program, mesh: AnyMesh | int, plan: RecordedPlan) -> Soluti
     solution = Solution(program, mesh, problem, Decisions(undecided, [None] * len(graph.ops)))
 
     saved, traced = record.listing, numbering.undecided()
-    if not (is_identical or (then != now and matching.have_same_outline(saved, traced))):
+    # Without a rewrite that it was saved with, even the heavy operations differ.
+    lanes = {index for index, _ in rewrites.lanes}
+    is_whole = problem.rewrites == rewrites and (not lanes or lanes <= {*independent_scans(jaxpr)})
+    is_alike = then != now and (not is_whole or matching.have_same_outline(saved, traced))
+    if not (is_identical or is_alike):
         versions = f" (traced by {then}; this is {now})" if then != now else ""
         raise ShardplanError(
             f"{origin} was made for another program{versions}: "
