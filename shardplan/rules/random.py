@@ -16,11 +16,19 @@ def _is_counter_based(signature: OpSignature) -> bool:
     return not any(map(compat.is_rbg_key, signature.tensors))
 
 
+def _derives_from_bits(signature: OpSignature) -> bool:
+    """An ``unsafe_rbg`` key is split by drawing bits, and a plain ``rbg`` key by threefry."""
+    key = signature.results[0]
+    return compat.is_rbg_key(key) and not compat.derives_with_threefry(key)
+
+
 _KEYED = Traits(sees_batch=lambda signature: not _is_counter_based(signature))
+_DERIVED = Traits(sees_batch=_derives_from_bits)
 
 
 @rule("random_bits", replace(_KEYED, fusion=FusionClass.SHUFFLE, xla_knows_positions=True))
-@rule("random_split raw_bits", replace(_KEYED, xla_knows_positions=True))
+@rule("random_split", replace(_DERIVED, xla_knows_positions=True))
+@rule("raw_bits", replace(_KEYED, xla_knows_positions=True))
 def draw(signature: OpSignature) -> Rule:
     """Keys pass through, and each shard draws its own part, unless the keys are ``rbg``."""
     keys, builder = len(signature.operands[0].shape), RuleBuilder(signature)
@@ -33,7 +41,7 @@ def draw(signature: OpSignature) -> Rule:
     return builder.build()
 
 
-@rule("random_seed random_fold_in", _KEYED)
+@rule("random_seed random_fold_in", _DERIVED)
 def derive(signature: OpSignature) -> Rule:
     """Elementwise on keys, unless they are ``rbg``."""
     builder = RuleBuilder(signature)

@@ -183,6 +183,8 @@ def may_gain_from(found: SearchResult, sub_axis: Axis, share: float) -> bool:
 def against_propagation(found: SearchResult) -> SearchResult:
     """Returns the better of ``found`` and the propagated schedule, under the same margin."""
     problem = found.problem
+    if problem.rewrites.pipeline:  # propagation would not hold the stages to their axis
+        return found
     beats_replication = found.replicated_seconds > _CLEAR_SPEEDUP * found.breakdown.cost.seconds
     if found.fits and beats_replication and not _has_pins(problem):
         return found  # with no pins, propagation replicates everything

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from shardplan.errors import ShardplanError
 from shardplan.jaxprs.backward import is_backward
-from shardplan.jaxprs.source import line_of
 from shardplan.jaxprs.walk import equations
 from shardplan.program import Program
 from shardplan.rewrite import Rewrites
@@ -82,7 +81,7 @@ class Variants:
     def why_no_batch(self) -> str:
         if self.batch() is None and self.exported is not None:
             return (
-                f"The exported module at {line_of(self.exported) or 'an unknown line'} can be "
+                f"The exported module {self.exported.params['exported'].fun_name!r} can be "
                 "sharded, but not split or recomputed. Plan the function that it was made from."
             )
         if (batch := self.batch()) is not None:

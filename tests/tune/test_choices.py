@@ -139,7 +139,7 @@ def test_a_refusal_says_that_an_exported_module_cannot_be_rewritten():
     args = shaped(8, 64, 64), shaped(4096, 64)
     exported = jax.export.export(jax.jit(training()))(*args)
     step = sp.jit(lambda *args: exported.call(*args), mesh=2, search=True, memory_limit="2MiB")
-    with pytest.raises(sp.ShardplanError, match=r"exported module at test_choices.py:\d+"):
+    with pytest.raises(sp.ShardplanError, match="exported module 'step' can be sharded, but not"):
         step.plan(*args)
 
 
