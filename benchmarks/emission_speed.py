@@ -16,7 +16,7 @@ from shardplan.emit import emit
 from shardplan.graph.build import build_graph
 from shardplan.graph.normalize import normalize
 from shardplan.propagate import propagate
-from shardplan.rules.table import Rules
+from shardplan.rules import Rules
 from shardplan.schedule.build import build_schedule
 from shardplan.schedule.choose import Strategies
 from shardplan.schedule.ir import Decisions
@@ -34,7 +34,7 @@ def main() -> None:
         pins = [to_pin(s, v.aval.shape, sizes, "") for s, v in zip(step.specs, jaxpr.invars)]
         graph = build_graph(normalize(jaxpr, sizes), mesh_axes(sizes), pins, step.free)
         strategies = Strategies(Rules(block_reversed=True))
-        decisions = Decisions(propagate(graph, strategies.rules).tilings, [None] * len(graph.ops))
+        decisions = Decisions(propagate(graph, strategies.rules), [None] * len(graph.ops))
         scheduling = seconds(lambda: build_schedule(graph, strategies, decisions))
         schedule = build_schedule(graph, strategies, decisions)
         emitting = seconds(lambda: emit(schedule, mesh))

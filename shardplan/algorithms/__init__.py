@@ -8,8 +8,8 @@ from shardplan.algorithms import (  # noqa: F401
     prefix,
     ragged,
     ranking,
+    rebinding,
     reductions,
-    reshapes,
     shifts,
     windows,
 )

@@ -14,25 +14,8 @@ from shardplan.sharding.traffic import ALL_REDUCE, REDUCE_SCATTER, Transfer, wir
 
 def own_transfers(signature: OpSignature, operands: tuple[Tiling, ...]) -> tuple[Transfer, ...]:
     """The collectives that an operation makes however it is sharded. Most make none."""
-    traits = TRAITS[signature.name]
-    if traits.collective:
-        return _written(signature, traits.collective, operands)
-    return ()
-
-
-def handed_out(signature: OpSignature, results: tuple[Tiling, ...]) -> Iterator[Transfer]:
-    """Yield the sums with zeros that take a callback's results from one device to the others."""
-    for index, (tensor, tiling) in enumerate(zip(signature.results, results)):
-        if index not in signature.params.get(UNSENT, ()):
-            if any(tiling):
-                yield Transfer.of(REDUCE_SCATTER, flat(tiling), tensor.nbytes)
-            if idle := unused(signature.free, flat(tiling)):
-                yield Transfer.of(ALL_REDUCE, idle, tensor.local_bytes(tiling))
-
-
-def _written(
-    signature: OpSignature, kind: str, operands: tuple[Tiling, ...]
-) -> tuple[Transfer, ...]:
+    if (kind := TRAITS[signature.name].collective) is None:
+        return ()
     names = signature.params.get("axes", signature.params.get("axis_name"))
     names = names if isinstance(names, tuple) else (names,)
     # The shard_map's mesh may be another view of the plan's, with names of its own.
@@ -47,3 +30,13 @@ def _written(
         for tensor, tiling in sent
         if devices > 1
     )
+
+
+def handed_out(signature: OpSignature, results: tuple[Tiling, ...]) -> Iterator[Transfer]:
+    """Yield the sums with zeros that take a callback's results from one device to the others."""
+    for index, (tensor, tiling) in enumerate(zip(signature.results, results)):
+        if index not in signature.params.get(UNSENT, ()):
+            if any(tiling):
+                yield Transfer.of(REDUCE_SCATTER, flat(tiling), tensor.nbytes)
+            if idle := unused(signature.free, flat(tiling)):
+                yield Transfer.of(ALL_REDUCE, idle, tensor.local_bytes(tiling))

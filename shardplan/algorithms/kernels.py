@@ -16,13 +16,13 @@ from shardplan.graph.build import build_graph
 from shardplan.graph.ir import Graph, Op
 from shardplan.graph.normalize import normalize
 from shardplan.propagate import propagate
+from shardplan.rules import Rules
 from shardplan.rules.grids import reads_position
 from shardplan.rules.pallas import walks
 from shardplan.rules.pallas_ops import PAGED, head_tables, library, splash_heads
 from shardplan.rules.projection import project
 from shardplan.rules.rule import Kind, Rule
 from shardplan.rules.signature import CONSTANT, INPUT, OUTPUT
-from shardplan.rules.table import Rules
 from shardplan.sharding.axes import Shape, Tiling, count, flat, local_shape
 from shardplan.sharding.tensor import Sharding
 
@@ -58,8 +58,8 @@ def pallas_call(strategy: Strategy) -> Strategy | None:
 
 def _on_shorter_grid(strategy: Strategy) -> Strategy:
     """Run the same kernel and blocks on a run of steps along each sharded axis of the grid."""
-    signature, tilings = strategy.signature, strategy.operands + strategy.results
-    mapping = signature.params["grid_mapping"]
+    signature, mapping = strategy.signature, strategy.signature.params["grid_mapping"]
+    shapes = [strategy.local(tensor) for tensor in range(len(signature.tensors))]
 
     def run(shard: Shard, *given: Any) -> list[Any]:
         grid, operands, heads = list(mapping.grid), list(given), splash_heads(signature)
@@ -69,13 +69,7 @@ def _on_shorter_grid(strategy: Strategy) -> Strategy:
                 for index, dim in head_tables(signature).items():
                     first = shard.index(axes) * grid[walk.axis]
                     operands[index] = jnp.roll(operands[index], -first, dim)
-        blocks = [
-            compat.with_array_shape(block, strategy.local(tensor))
-            for tensor, block in enumerate(
-                mapping.block_mappings, len(tilings) - len(mapping.block_mappings)
-            )
-        ]
-        shorter = dataclasses.replace(mapping, grid=tuple(grid), block_mappings=tuple(blocks))
+        shorter = compat.with_grid(mapping, grid, shapes)
         return bind_kernel(strategy, operands, signature.params["jaxpr"], shorter)
 
     return strategy.manually(run)
@@ -163,7 +157,7 @@ def _on_smaller_blocks(params: dict[str, Any], inside: Sequence[Tiling]) -> comp
         return None
     graph = build_graph(pure, tuple(dict.fromkeys(flat(map(flat, inside)))), pins, pins)
     rules = Rules(block_reversed=False)
-    tilings = propagate(graph, rules).tilings
+    tilings = propagate(graph, rules)
     if all(
         op.control is None and _is_local(op, rules[op.signature], tilings) for op in graph.main.ops
     ):

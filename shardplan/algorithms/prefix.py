@@ -23,10 +23,8 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-@algorithm(_COMBINE)
+@algorithm(_COMBINE, only_if_mixing=True)
 def prefix(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     signature = strategy.signature
     dim, backward = int(signature.params["axis"]), signature.params["reverse"]
     source, axes = signature.operands[0], strategy.operands[0][dim]

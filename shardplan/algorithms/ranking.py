@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from shardplan.algorithms.exchange import resized
-from shardplan.algorithms.strategy import Run, Shard, Strategy, algorithm, extreme
+from shardplan.algorithms.strategy import Run, Shard, Strategy, algorithm
+from shardplan.rules.reductions import extreme
 from shardplan.sharding.traffic import ALL_GATHER, Transfer
 
 
@@ -39,10 +40,8 @@ def _two_stage(
     return strategy.manually(run, transfers, "each shard's best candidates")
 
 
-@algorithm("top_k")
+@algorithm("top_k", only_if_mixing=True)
 def top_k(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     k, dim = strategy.signature.params["k"], strategy.signature.params["axis"]
     size, held, axes = (
         strategy.signature.operands[0].shape[dim],
@@ -62,10 +61,8 @@ def top_k(strategy: Strategy) -> Strategy | None:
     return _two_stage(strategy, dim, nominees, nominate, strategy.bind)
 
 
-@algorithm("argmax argmin")
+@algorithm("argmax argmin", only_if_mixing=True)
 def arg_extreme(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     (dim,) = map(int, strategy.signature.params["axes"])
     source, axes = strategy.signature.operands[0], strategy.operands[0][dim]
     if source.shape[dim] > np.iinfo(strategy.signature.results[0].dtype).max:

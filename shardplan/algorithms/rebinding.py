@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 
-from shardplan.algorithms.strategy import Strategy
+from shardplan.algorithms.strategy import Strategy, algorithm
 from shardplan.compat import Jaxpr
 from shardplan.trace.remesh import Remesher
+
+_SHAPE_PARAMETER = {"reshape": "new_sizes", "broadcast_in_dim": "shape"}
 
 
 def local_avals(strategy: Strategy, avals: Any) -> tuple[Any, ...]:
@@ -35,3 +37,11 @@ def bind_kernel(
         grid_mapping=dataclasses.replace(mapping, block_mappings=blocks),
         out_avals=local_avals(strategy, strategy.signature.params["out_avals"]),
     )
+
+
+@algorithm(_SHAPE_PARAMETER)
+def with_local_shape(strategy: Strategy) -> Strategy | None:
+    if strategy.mixes or (strategy.unreduced and strategy.uneven):
+        return None
+    local = {_SHAPE_PARAMETER[strategy.signature.name]: strategy.local(-1)}
+    return dataclasses.replace(strategy, run=lambda _, x: strategy.bind(x, **local))

@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from shardplan import compat
-from shardplan.algorithms.strategy import Shard, Strategy, algorithm, extreme
+from shardplan.algorithms.strategy import Shard, Strategy, algorithm
+from shardplan.rules.reductions import extreme
 from shardplan.sharding.traffic import ALL_GATHER, ALL_REDUCE, Transfer
 
 _PURPOSE = "it reduces over a sharded dimension"

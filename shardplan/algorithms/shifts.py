@@ -40,10 +40,8 @@ def _is_expensive(exchange: Exchange, size: int) -> bool:
     return not exchange.is_practical or exchange.length * n >= size * (n - 1) or 2 * size <= n
 
 
-@algorithm("slice split")
+@algorithm("slice split", only_if_mixing=True)
 def take_ranges(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     signature, shifted = strategy.signature, _shifted(strategy)
     source, tiling = signature.operands[0], strategy.operands[0]
     rank = len(source.shape)
@@ -99,10 +97,8 @@ def take_ranges(strategy: Strategy) -> Strategy | None:
     return strategy.manually(run, transfers, _PURPOSE)
 
 
-@algorithm("pad")
+@algorithm("pad", only_if_mixing=True)
 def pad(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     source, tiling = strategy.signature.operands[0], strategy.operands[0]
     config = [
         (int(a), int(b), int(gap)) for a, b, gap in strategy.signature.params["padding_config"]
@@ -127,10 +123,8 @@ def pad(strategy: Strategy) -> Strategy | None:
     return strategy.manually(run, chain.transfers(shape, source.dtype), _PURPOSE)
 
 
-@algorithm("concatenate")
+@algorithm("concatenate", only_if_mixing=True)
 def concatenate(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     dim, tiling = strategy.signature.params["dimension"], strategy.results[0]
     axes, piece = tiling[dim], strategy.local(-1)[dim]
     exchanges, operands, transfers, offset = [], [], [], 0
@@ -152,10 +146,8 @@ def concatenate(strategy: Strategy) -> Strategy | None:
     return replace(strategy, operands=tuple(operands)).manually(run, transfers, _PURPOSE)
 
 
-@algorithm("rotate")
+@algorithm("rotate", only_if_mixing=True)
 def rotate(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     signature, tiling = strategy.signature, strategy.results[0]
     source, dim = signature.operands[0], signature.params["dim"]
     piece = strategy.local(1)[dim]
@@ -170,10 +162,8 @@ def rotate(strategy: Strategy) -> Strategy | None:
     )
 
 
-@algorithm("rev")
+@algorithm("rev", only_if_mixing=True)
 def reverse(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     source, pieces = strategy.signature.operands[0], strategy.local(0)
     exchanges = {
         dim: over(

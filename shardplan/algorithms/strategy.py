@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -163,11 +162,19 @@ Algorithm = Callable[[Strategy], Strategy | None]
 _ALGORITHMS: dict[str, Algorithm] = {}
 
 
-def algorithm(primitives: str | Iterable[str]) -> Callable[[Algorithm], Algorithm]:
-    """Register a function that refines the plain strategy, or returns None if it cannot run."""
+def algorithm(
+    primitives: str | Iterable[str], *, only_if_mixing: bool = False
+) -> Callable[[Algorithm], Algorithm]:
+    """Register a function that refines the plain strategy, or returns None if it cannot run.
+
+    With ``only_if_mixing``, the plain strategy is kept unless it ``mixes``.
+    """
 
     def register(refine: Algorithm) -> Algorithm:
-        _ALGORITHMS.update(dict.fromkeys(names(primitives), refine))
+        def applied(plain: Strategy) -> Strategy | None:
+            return plain if only_if_mixing and not plain.mixes else refine(plain)
+
+        _ALGORITHMS.update(dict.fromkeys(names(primitives), applied))
         return refine
 
     return register
@@ -281,14 +288,3 @@ def only_moves(signature: OpSignature) -> bool:
 
 def is_key(tensor: Tensor) -> bool:
     return jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.extended)
-
-
-def extreme(dtype: Any, *, lowest: bool) -> Any:
-    """The value of a type that no other is below, or above."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        bound = np.array(-np.inf if lowest else np.inf).astype(dtype)
-        limits = jnp.finfo(dtype)  # some narrow floats have no infinity
-        return bound if np.isinf(bound) else limits.min if lowest else limits.max
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max, dtype)
-    return not lowest

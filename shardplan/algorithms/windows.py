@@ -13,7 +13,8 @@ from jax import lax
 
 from shardplan import compat
 from shardplan.algorithms.exchange import Chain, Exchange, over, pad_along
-from shardplan.algorithms.strategy import Shard, Strategy, algorithm, extreme
+from shardplan.algorithms.strategy import Shard, Strategy, algorithm
+from shardplan.rules.reductions import extreme
 from shardplan.rules.rule import Kind
 from shardplan.sharding.axes import Axes, ceil_div, count
 
@@ -143,11 +144,10 @@ def _windowed(strategy: Strategy) -> dict[int, Axes]:
 
 
 @algorithm(
-    "reduce_window reduce_window_sum reduce_window_max reduce_window_min select_and_gather_add"
+    "reduce_window reduce_window_sum reduce_window_max reduce_window_min select_and_gather_add",
+    only_if_mixing=True,
 )
 def pool(strategy: Strategy) -> Strategy | None:
-    if not strategy.mixes:
-        return strategy
     signature, params = strategy.signature, strategy.signature.params
     exchanges, padding = {}, list(params["padding"])
     for dim, axes in _windowed(strategy).items():
@@ -178,11 +178,9 @@ def pool(strategy: Strategy) -> Strategy | None:
     return strategy.manually(run, transfers, _PURPOSE)
 
 
-@algorithm("select_and_scatter_add")
+@algorithm("select_and_scatter_add", only_if_mixing=True)
 def unpool(strategy: Strategy) -> Strategy | None:
     """Each shard recomputes every window that touches it, and keeps its own part."""
-    if not strategy.mixes:
-        return strategy
     params, (source, image, _) = strategy.signature.params, strategy.signature.tensors
     of_source, of_image, crops, padding = {}, {}, {}, list(params["padding"])
     for dim, axes in _windowed(strategy).items():

@@ -85,7 +85,6 @@ from shardplan.compat.meshes import (
     ambient_mesh,
     aval_on_mesh,
     context_with_mesh,
-    context_without_mesh,
     coordination_client,
     current_mesh,
     device_mesh,
@@ -110,8 +109,8 @@ from shardplan.compat.pallas import (
     resized_ref,
     trace_kernel,
     user_axes,
-    with_array_shape,
     with_block_shapes,
+    with_grid,
 )
 from shardplan.compat.partitioners import declared_rule, partitioner_answer
 from shardplan.compat.private import VERSION_ADVICE

@@ -58,11 +58,6 @@ def traced_in_place_of(eqn: Any, fn: Callable[..., Any]) -> Any:
             return jax.make_jaxpr(fn, axis_env=manual)(*avals)
 
 
-def context_without_mesh(eqn: Eqn) -> Any:
-    with eqn.ctx.manager, ambient_mesh(None):
-        return core.JaxprEqnContext()
-
-
 def mesh_of(eqn: Eqn) -> Any:
     """The abstract mesh that was ambient where ``eqn`` was traced."""
     with ambient_mesh(None), eqn.ctx.manager:

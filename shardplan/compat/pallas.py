@@ -74,8 +74,13 @@ def resized_ref(ref: Any, shape: Sequence[int]) -> Any:
     return ref.update(inner_aval=ref.inner_aval.update(shape=tuple(shape)))
 
 
-def with_array_shape(mapping: Any, array: Sequence[int]) -> Any:
-    return dataclasses.replace(mapping, array_aval=mapping.array_aval.update(shape=tuple(array)))
+def with_grid(mapping: Any, grid: Sequence[int], shapes: Sequence[Sequence[int]]) -> Any:
+    """Give a grid mapping another grid, and its operands and results other shapes."""
+    blocks = tuple(
+        dataclasses.replace(block, array_aval=block.array_aval.update(shape=tuple(shape)))
+        for block, shape in zip(mapping.block_mappings, shapes[-len(mapping.block_mappings) :])
+    )
+    return dataclasses.replace(mapping, grid=tuple(grid), block_mappings=blocks)
 
 
 def with_block_shapes(mapping: Any, array: Sequence[int], block: Sequence[int]) -> Any:

@@ -49,21 +49,12 @@ def current_metadata() -> Mapping[str, Any]:
 class _LazyFrame(NamedTuple):
     """Has the fields of jaxlib's ``Frame``. Line numbers are slow to find, and few are needed."""
 
+    file_name: str
+    function_name: str
+    function_start_line: int
     code: Any
     instruction: int
     line_of: Callable[[Any, int], int]
-
-    @property
-    def file_name(self) -> str:
-        return self.code.co_filename
-
-    @property
-    def function_name(self) -> str:
-        return self.code.co_name
-
-    @property
-    def function_start_line(self) -> int:
-        return self.code.co_firstlineno
 
     @property
     def line_num(self) -> int:
@@ -80,7 +71,10 @@ def frames(eqn: Eqn) -> Iterator[Any]:
     except AttributeError:
         warn_slower("raw traceback frames", "reports are slower to make")
         return iter(traceback.frames)
-    return (_LazyFrame(code, instruction, line_of) for code, instruction in zip(*raw))
+    return (
+        _LazyFrame(code.co_filename, code.co_name, code.co_firstlineno, code, instruction, line_of)
+        for code, instruction in zip(*raw)
+    )
 
 
 def frames_key(eqn: Eqn) -> Hashable:

@@ -14,9 +14,9 @@ from shardplan.graph.ir import Graph
 from shardplan.hardware.description import Hardware
 from shardplan.hardware.topology import Topology
 from shardplan.log import stage
-from shardplan.propagate import Propagation, propagate
+from shardplan.propagate import propagate
 from shardplan.rewrite import Rewrites
-from shardplan.rules.table import Rules
+from shardplan.rules import Rules
 from shardplan.schedule.build import build_schedule
 from shardplan.schedule.choose import Strategies
 from shardplan.schedule.deferral import deferred_sums
@@ -46,12 +46,12 @@ class Problem:
         return CostModel(self.graph, self.hardware, self.compiler, self.topology)
 
     @cached_property
-    def propagation(self) -> Propagation:
+    def propagated_tilings(self) -> list[Tiling]:
         with stage("propagate", f"{len(self.graph.tensors):,} values"):
             return propagate(self.graph, self.strategies.rules)
 
     def propagated(self) -> Decisions:
-        tilings = left_in_place(self.graph, self.strategies, self.propagation.tilings)
+        tilings = left_in_place(self.graph, self.strategies, self.propagated_tilings)
         return Decisions(tilings, deferred_sums(self.graph, self.strategies, tilings))
 
     def unsharded(self) -> CostBreakdown:

@@ -65,7 +65,7 @@ def normalize(
     """
     normalizer = _Normalizer(mesh, expansions, constraints, platform)
     if inline_all:
-        kept = ("custom_jvp_call", "custom_vjp_call", "remat2")
+        kept = calls.CUSTOM_DERIVATIVES | {"remat2"}
         normalizer.rewrites |= dict.fromkeys(kept, lambda e: normalizer.inline(e, *calls.bodies(e)))
     return normalizer.jaxpr(jaxpr)
 
@@ -103,8 +103,8 @@ class _Normalizer:
             "while": self.loop,
             "shard_map": self.shard_map,
             "call_hi_primitive": self.high_primitive,
-            "linear_solve": self.lineax_solve,
-            "shardplan_twins": self.twins,
+            "linear_solve": self.by_implementation,
+            "shardplan_twins": self.by_implementation,
         }
 
     def jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
@@ -288,20 +288,15 @@ class _Normalizer:
         return self.expand(eqn, loop)
 
     def high_primitive(self, eqn: Eqn) -> list[Eqn]:
-        return self.with_own_derivative(eqn, functools.partial(compat.expand_high_primitive, eqn))
+        plain = functools.partial(compat.expand_high_primitive, eqn)
+        return self.expand(eqn, _differentiated_as(eqn, plain))
 
-    def lineax_solve(self, eqn: Eqn) -> list[Eqn]:
-        if "treedef" not in eqn.params:  # another library's primitive of that name
-            return [eqn]
-        return self.with_own_derivative(eqn, functools.partial(eqn.primitive.impl, **eqn.params))
-
-    def twins(self, eqn: Eqn) -> list[Eqn]:
-        """Expand a step on bits, which comes from a planned function that this one calls."""
-        return self.with_own_derivative(eqn, functools.partial(eqn.primitive.impl, **eqn.params))
-
-    def with_own_derivative(self, eqn: Eqn, fn: Callable[..., Any]) -> list[Eqn]:
-        """Plan the primitives that ``fn`` stands for, but differentiate the equation itself."""
-        return self.expand(eqn, _differentiated_as(eqn, fn))
+    def by_implementation(self, eqn: Eqn) -> list[Eqn]:
+        """Expand Lineax's solve, or a step on bits from a planned function that this one calls."""
+        if eqn.primitive.name == "linear_solve" and "treedef" not in eqn.params:
+            return [eqn]  # another library's primitive of that name
+        plain = functools.partial(eqn.primitive.impl, **eqn.params)
+        return self.expand(eqn, _differentiated_as(eqn, plain))
 
 
 def _with_unsent_results(callback: Eqn, jaxpr: Jaxpr) -> Eqn:
@@ -313,6 +308,8 @@ def _with_unsent_results(callback: Eqn, jaxpr: Jaxpr) -> Eqn:
 
 
 def _differentiated_as(eqn: Eqn, fn: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """Wrap ``fn`` so that its primitives are planned, but ``eqn`` itself is differentiated."""
+
     @jax.custom_jvp
     def expanded(*operands: Any) -> list[Any]:
         return list(fn(*operands))

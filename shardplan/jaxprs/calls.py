@@ -11,10 +11,9 @@ from shardplan import compat
 FLATTENED_CALLS = frozenset(["jit", "closed_call", "call", "eval_jaxpr"])
 """Calls with no meaning of their own, whose signature emission may change."""
 
-KEPT_CALLS = frozenset(
+CUSTOM_DERIVATIVES = frozenset(["custom_jvp_call", "custom_vjp_call"])
+KEPT_CALLS = CUSTOM_DERIVATIVES | frozenset(
     [
-        "custom_jvp_call",
-        "custom_vjp_call",
         "custom_vmap_call",
         "custom_linear_solve",
         "linear_call",

@@ -14,7 +14,7 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes, presets
 from shardplan.hardware.description import Hardware
 from shardplan.record.recorded import RecordedPlan
-from shardplan.trace.function import Function, Selection
+from shardplan.trace.arguments import Function, Selection
 from shardplan.units import parse_bytes
 
 _DEFAULTS: dict[str, Any] = {

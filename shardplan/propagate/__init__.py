@@ -10,6 +10,6 @@ It reads only factor rules, never primitives, and uses no cost model. Its words 
 - ``factors`` is what the solver does at one operation, including conflict resolution.
 """
 
-from shardplan.propagate.solver import Propagation, propagate
+from shardplan.propagate.solver import propagate
 
-__all__ = ["Propagation", "propagate"]
+__all__ = ["propagate"]

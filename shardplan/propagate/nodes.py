@@ -14,10 +14,10 @@ import numpy as np
 
 from shardplan.graph.ir import Graph, Op
 from shardplan.propagate.constraints import apply_constraints, tie
+from shardplan.rules import Rules
 from shardplan.rules.rule import OpClass, Rule
 from shardplan.rules.signature import INPUT, LINK, OUTPUT, OpSignature
 from shardplan.rules.stages import Position, Stages
-from shardplan.rules.table import Rules
 
 
 class Ragged(NamedTuple):

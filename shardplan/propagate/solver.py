@@ -21,27 +21,20 @@ has changed since its last visit. And steps are memoized, so repeated layers cos
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from shardplan.graph.ir import Graph
 from shardplan.propagate.factors import Flow, Update, step
 from shardplan.propagate.nodes import NodeGraph
 from shardplan.propagate.priorities import ROUNDS, at_priority, flows
+from shardplan.rules import Rules
 from shardplan.rules.rule import Rule
-from shardplan.rules.table import Rules
 from shardplan.sharding.axes import Tiling, split, whole_prefix
 from shardplan.sharding.tensor import Sharding
 
 
-@dataclass(eq=False)
-class Propagation:
-    tilings: list[Tiling]
-    """Indexed by value."""
-
-
-def propagate(graph: Graph, rules: Rules) -> Propagation:
+def propagate(graph: Graph, rules: Rules) -> list[Tiling]:
+    """Return the tiling of each value, by its id."""
     nodes = NodeGraph(graph, rules)
     solver = _Solver(nodes)
     priorities = {dim.priority or 0 for pin in nodes.pins.values() for dim in pin.dims}
@@ -54,7 +47,7 @@ def propagate(graph: Graph, rules: Rules) -> Propagation:
     for op in graph.inputs + graph.outputs:
         (value,) = op.outs
         tilings[value] = at_boundary(graph.tensors[value].shape, tilings[value])
-    return Propagation(tilings)
+    return tilings
 
 
 def at_boundary(shape: tuple[int, ...], tiling: Tiling) -> Tiling:

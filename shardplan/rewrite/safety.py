@@ -13,6 +13,7 @@ from typing import NamedTuple
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr
 from shardplan.jaxprs import calls
+from shardplan.jaxprs.calls import CUSTOM_DERIVATIVES
 from shardplan.jaxprs.source import line_of
 from shardplan.jaxprs.walk import eqns_within, inner_jaxprs
 from shardplan.rules.registry import RULES, TRAITS, names
@@ -45,11 +46,10 @@ class Hazard(NamedTuple):
         return f"{self.eqns[0].primitive.name} at {line} {self.cause}. {self.fix}."
 
 
-_CUSTOM_DERIVATIVES = names("custom_jvp_call custom_vjp_call")
 _MAPPED_AS_WRITTEN = (
     calls.FLATTENED_CALLS
     | calls.CONTROL_FLOW
-    | _CUSTOM_DERIVATIVES
+    | CUSTOM_DERIVATIVES
     | names("custom_linear_solve remat2 optimization_barrier reshard")
 )
 """These have no factor rule, and ``vmap`` only passes through them, unlike a ``custom_vmap``."""
@@ -104,7 +104,7 @@ def _reason(eqn: Eqn, change: Change) -> tuple[str, str] | None:
         return "might never end on values that it was not meant for", fix
     if Change.UNGUARD in change and traits.trusts_operands:
         return "would run on values that a cond keeps from it", "Move the cond out of the scan"
-    if Change.DIFFERENTIATE in change and name in _CUSTOM_DERIVATIVES and not _is_jaxs_own(eqn):
+    if Change.DIFFERENTIATE in change and name in CUSTOM_DERIVATIVES and not _is_jaxs_own(eqn):
         return "has a derivative that is not known yet", "Differentiate inside the function"
     return None
 

@@ -15,6 +15,6 @@ from shardplan.rules import (  # noqa: F401
     shapes,
     structure,
 )
-from shardplan.rules.registry import TRAITS, rule_for
+from shardplan.rules.registry import TRAITS, Rules, rule_for
 
-__all__ = ["TRAITS", "rule_for"]
+__all__ = ["TRAITS", "Rules", "rule_for"]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from shardplan.rules.registry import rule
 from shardplan.rules.rule import Kind, Rule, RuleBuilder
@@ -112,3 +113,14 @@ def window(signature: OpSignature) -> Rule:
         kind = Kind.PASS if plain and not any(params["padding"][dim]) else Kind.PERMUTATION
         builder.across([dim], kind, size=size)
     return builder.build()
+
+
+def extreme(dtype: Any, *, lowest: bool) -> Any:
+    """The value of a type that no other is below, or above."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        bound = np.array(-np.inf if lowest else np.inf).astype(dtype)
+        limits = jnp.finfo(dtype)  # some narrow floats have no infinity
+        return bound if np.isinf(bound) else limits.min if lowest else limits.max
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max, dtype)
+    return not lowest

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from shardplan import compat
 from shardplan.cost.problem import collector_paused
@@ -182,7 +182,7 @@ def _checkable(eqn: compat.Eqn) -> compat.Eqn:
     if eqn.primitive.name == "reshard" or explicit.is_stand_in(eqn):
         return eqn.replace(primitive=lax.copy_p, params={})
     if eqn.primitive.name == "shard_map":  # checkify fails on one under an ambient mesh
-        return eqn.replace(ctx=compat.context_without_mesh(eqn))
+        return eqn.replace(ctx=compat.context_with_mesh(eqn, lambda _: AbstractMesh((), ())))
     return eqn
 
 

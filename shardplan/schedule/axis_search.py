@@ -19,10 +19,9 @@ from shardplan.schedule.hops import (
     priced,
     route_order,
     shards_nest,
-    with_dim,
 )
 from shardplan.sharding.axes import Axes, Shape, Tiling, count, cut_points, flat, local_size, refine
-from shardplan.sharding.tiles import move_and_merge
+from shardplan.sharding.tiles import move_and_merge, with_dim
 from shardplan.sharding.traffic import ALL_GATHER, ALL_TO_ALL
 
 _MAX_VISITED = 400

@@ -16,16 +16,16 @@ No tensor requests the last. It comes from moving b's axis off the contracted fa
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardplan.algorithms import Strategy, Unreduced, on_partial_sums, strategy_for
-from shardplan.rules import TRAITS
+from shardplan.algorithms import Strategy, on_partial_sums, strategy_for
+from shardplan.rules import TRAITS, Rules
 from shardplan.rules.projection import Assignment, project
 from shardplan.rules.rule import Kind, Rule
 from shardplan.rules.signature import OpSignature
-from shardplan.rules.table import Rules
 from shardplan.schedule.hops import Route, sent
 from shardplan.schedule.routes import reduction, route
 from shardplan.sharding.axes import (
@@ -80,24 +80,11 @@ class Strategies:
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self._by_assignment: dict[tuple[OpSignature, Assignment], Strategy | None] = {}
-        self._on_partial_sums: dict[tuple[Strategy, Unreduced], Strategy | None] = {}
+        self.get = functools.cache(lambda op, axes: strategy_for(op, rules[op], axes))
+        """The strategy for a signature and an assignment, or None if it cannot run so."""
+        self.on_partial_sums = functools.cache(on_partial_sums)
         self._following: dict[tuple[OpSignature, int, Tiling], Strategy] = {}
         self._cheapest: dict[tuple[OpSignature, OperandTilings, tuple[Tiling, ...]], Strategy] = {}
-
-    def get(self, signature: OpSignature, assignment: Assignment) -> Strategy | None:
-        """The strategy with these axes on the factors, or None if the operation cannot run so."""
-        key = signature, assignment
-        if key not in self._by_assignment:
-            self._by_assignment[key] = strategy_for(signature, self.rules[signature], assignment)
-        return self._by_assignment[key]
-
-    def on_partial_sums(self, reducing: Strategy, unreduced: Unreduced) -> Strategy | None:
-        """Make ``reducing`` read partial sums of some operands, or return None if it cannot."""
-        key = reducing, unreduced
-        if key not in self._on_partial_sums:
-            self._on_partial_sums[key] = on_partial_sums(reducing, unreduced)
-        return self._on_partial_sums[key]
 
     def following(self, signature: OpSignature, tensor: int, tiling: Tiling) -> Strategy:
         """The strategy that keeps as much as it can of one operand's or result's tiling."""

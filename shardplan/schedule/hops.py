@@ -52,10 +52,6 @@ def route_order(route: Route) -> tuple[float, int]:
     return round(sent(route), 6), len(route)
 
 
-def with_dim(tiling: Tiling, dim: int, axes: Axes) -> Tiling:
-    return (*tiling[:dim], axes, *tiling[dim + 1 :])
-
-
 def shards_nest(size: int, coarse: int, fine: int) -> bool:
     """Whether each of ``coarse`` shards is exactly some of ``fine`` shards, padding included.
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from shardplan.schedule.hops import SLICE, Route, UnpricedHop, priced, with_dim
+from shardplan.schedule.hops import SLICE, Route, UnpricedHop, priced
 from shardplan.sharding.axes import (
     Axes,
     Shape,
@@ -25,7 +25,7 @@ from shardplan.sharding.axes import (
     split,
     unused,
 )
-from shardplan.sharding.tiles import move_and_merge
+from shardplan.sharding.tiles import move_and_merge, with_dim
 from shardplan.sharding.traffic import (
     ALL_GATHER,
     ALL_TO_ALL,

@@ -27,7 +27,6 @@ from shardplan.schedule.hops import (
     priced,
     route_order,
     shards_nest,
-    with_dim,
 )
 from shardplan.schedule.permuting import with_permute
 from shardplan.sharding.axes import (
@@ -45,6 +44,7 @@ from shardplan.sharding.axes import (
     split,
     unused,
 )
+from shardplan.sharding.tiles import with_dim
 from shardplan.sharding.traffic import (
     ALL_GATHER,
     ALL_REDUCE,

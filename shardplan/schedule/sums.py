@@ -23,10 +23,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardplan.graph.ir import Graph, Op
-from shardplan.rules import TRAITS
+from shardplan.rules import TRAITS, Rules
 from shardplan.rules.linearity import Positions, deferrable_positions
 from shardplan.rules.rule import Kind
-from shardplan.rules.table import Rules
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ from shardplan.sharding.axes import (
     unused,
 )
 from shardplan.sharding.tensor import Sharding
+from shardplan.sharding.tiles import with_dim
 
 Barred = Mapping[int, Sequence[Tiling]]
 """The tilings that some inputs may not take, by value."""
@@ -151,7 +152,7 @@ class Candidates(LabelCache):
                 for tiling in tilings.copy():
                     for dim, size in sizes.items():
                         if self._pads_little(size, tiling[dim] + group):
-                            tilings.append(_with_axes(tiling, dim, tiling[dim] + group))
+                            tilings.append(with_dim(tiling, dim, tiling[dim] + group))
             yield from tilings
 
     def _seeds(self, op: Op, operands: Sequence[ValueLabels | None]) -> Seeds:
@@ -239,8 +240,8 @@ class SubAxisCandidates(Candidates):
             appended = (*without[dim], self.sub_axis)
             if self._pads_little(size, appended):
                 in_mesh_order = sorted(appended, key=lambda a: (names.index(a.name), a.pre))
-                yield _with_axes(without, dim, merge(appended))
-                yield _with_axes(without, dim, merge(in_mesh_order))
+                yield with_dim(without, dim, merge(appended))
+                yield with_dim(without, dim, merge(in_mesh_order))
 
 
 def axis_groups(mesh: Axes) -> list[Axes]:
@@ -250,7 +251,3 @@ def axis_groups(mesh: Axes) -> list[Axes]:
         first = min(range(len(groups) - 1), key=lambda i: count(groups[i] + groups[i + 1]))
         groups[first : first + 2] = [groups[first] + groups[first + 1]]
     return groups
-
-
-def _with_axes(tiling: Tiling, dim: int, axes: Axes) -> Tiling:
-    return (*tiling[:dim], axes, *tiling[dim + 1 :])

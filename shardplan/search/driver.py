@@ -110,7 +110,7 @@ def search(
 
 
 def candidates_for(problem: Problem, barred: Barred) -> Candidates:
-    hints = problem.propagation.tilings if _has_pins(problem) else None
+    hints = problem.propagated_tilings if _has_pins(problem) else None
     kind = StagedCandidates if problem.rewrites.pipeline else Candidates
     return kind(problem, hints, barred)
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from shardplan.algorithms import Strategy, Unreduced
 from shardplan.rules.linearity import Positions
-from shardplan.rules.signature import OpSignature
+from shardplan.rules.signature import OpSignature, Tensor
 from shardplan.schedule.choose import Strategies, may_scatter
-from shardplan.sharding.axes import Axes, Shape, Tiling, local_size
+from shardplan.sharding.axes import Axes, Tiling
 
 Args = TypeVarTuple("Args")
 Cache = TypeVar("Cache", bound="LabelCache")
@@ -48,8 +48,8 @@ class ValueLabels:
     def tilings(self) -> tuple[Tiling, ...]:
         return tuple(placement.tiling for placement in self.distinct)
 
-    def local_sizes(self, shape: Shape) -> np.ndarray:
-        return np.array([local_size(shape, tiling) for tiling in self.tilings()], float)[self.index]
+    def local_bytes(self, tensor: Tensor) -> np.ndarray:
+        return np.array(list(map(tensor.local_bytes, self.tilings())), float)[self.index]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,6 @@ import numpy as np
 
 from shardplan.cost.total import CostModel
 from shardplan.graph.ir import Op
-from shardplan.rules.signature import Tensor
 from shardplan.schedule.ir import Decisions
 from shardplan.search.candidates import Candidates
 from shardplan.search.labels import ValueLabels
@@ -50,7 +49,7 @@ class Model:
         self.communication = CostTable(self.starts)
         self.hideable = CostTable(self.starts)
         self.bytes_touched = CostTable(self.starts)
-        self.local_bytes = functools.cache(_local_bytes)
+        self.local_bytes = functools.cache(ValueLabels.local_bytes)
 
         merged: dict[tuple[int, int, Work | Reshard], float] = defaultdict(float)
         for (node, term), weight in terms.unary.items():
@@ -113,15 +112,11 @@ class Model:
             hideable = sum(map(cost_model.network.seconds, hidden))
             times.append((compute, communication, hideable))
         tensors = strategies.distinct[0].signature.tensors
-        touched = sum(map(self.local_bytes, tensors, strategies.operands + strategies.results))
+        touched = sum(map(self.local_bytes, strategies.operands + strategies.results, tensors))
         return np.array(times)[strategies.index].T, np.asarray(touched)
 
-    def seconds(self, labels: Labels) -> tuple[float, float]:
-        """Returns the seconds of compute and those of communication."""
-        return self.compute.at(labels), self.communication.at(labels)
-
     def step_seconds(self, labels: Labels) -> float:
-        return self.cost_model.step_seconds(*self.seconds(labels), self.hideable.at(labels))
+        return self.cost_model.step_seconds(*(table.at(labels) for table in self.times))
 
     def decisions(self, labels: Labels) -> Decisions:
         untied = [labels[node] for node in self.classes]
@@ -134,7 +129,3 @@ class Model:
                     decisions.relays[value] = tiling
                     break
         return decisions
-
-
-def _local_bytes(tensor: Tensor, placements: ValueLabels) -> np.ndarray:
-    return placements.local_sizes(tensor.shape) * tensor.itemsize

@@ -81,8 +81,8 @@ class Reshards:
         self._largest = Transfer.of(
             ALL_REDUCE, graph.mesh, max((t.nbytes for t in graph.tensors), default=0)
         )
-        self._random = random.Random(0)
-        self._codes: dict[Hashable, int] = {}
+        generator = random.Random(0)
+        self._codes: dict[Hashable, int] = defaultdict(lambda: generator.getrandbits(56))
         self._routes: dict[int, _Route] = {}
         self._priced: dict[Hashable, dict[int, tuple[float, float, float]]] = defaultdict(dict)
         self._parts: dict[ValueLabels, _Parts] = {}
@@ -120,7 +120,7 @@ class Reshards:
     def _patterns(self, term: Reshard, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         source, target = self._split(term.source), self._split(term.target)
         (before, in_before), (after, in_after) = source.partials, target.partials
-        codes = np.array([[self._code((a, b)) for b in after] for a in before])
+        codes = np.array([[self._codes[a, b] for b in after] for a in before])
         patterns = codes[in_before[rows], in_after[columns]]
         for size, (old, in_old), (new, in_new) in zip(term.tensor.shape, source.dims, target.dims):
             codes = np.array([[self._dim_code(size, a, b) for b in new] for a in old])
@@ -139,13 +139,7 @@ class Reshards:
     def _dim_code(self, size: int, before: Axes, after: Axes) -> int:
         if not (before or after):
             return 0
-        return self._code((self._canonical_size(size, before, after), before, after))
-
-    def _code(self, key: Hashable) -> int:
-        code = self._codes.get(key)
-        if code is None:
-            code = self._codes[key] = self._random.getrandbits(56)
-        return code
+        return self._codes[self._canonical_size(size, before, after), before, after]
 
     def _canonical_size(self, size: int, before: Axes, after: Axes) -> int:
         """The size at which a dimension is routed, which stands for all that route alike."""

@@ -67,7 +67,7 @@ def memory_row(model: Model, memory: Memory, moment: int, labels: Labels) -> Cos
     row, needs_buffer = CostTable(model.starts), functools.cache(_needs_buffer)
     for buffer in live_bytes | possible_counts:
         tensor, first, copy = buffer
-        sizes = model.local_bytes(tensor, copy.placements)
+        sizes = model.local_bytes(copy.placements, tensor)
         needed = needs_buffer(first.placements, copy.placements)
         is_needed_now = needed[labels[first.node], labels[copy.node]]
         if buffer in live_bytes:

@@ -24,7 +24,7 @@ def from_partition_spec(pspec: PartitionSpec) -> Spec:
             "the planner places the reductions."
         )
     dims = []
-    for entry in pspec.partitions if hasattr(pspec, "partitions") else pspec:
+    for entry in pspec.partitions:
         if entry is PartitionSpec.UNCONSTRAINED:
             dims.append(Dim(is_open=True))
         else:

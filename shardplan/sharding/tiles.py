@@ -1,8 +1,12 @@
-"""Move the tiles of an array from one dimension to another."""
+"""Change the tiles of one dimension of an array, or move them to another."""
 
 from __future__ import annotations
 
-from shardplan.sharding.axes import Tiling
+from shardplan.sharding.axes import Axes, Tiling
+
+
+def with_dim(tiling: Tiling, dim: int, axes: Axes) -> Tiling:
+    return (*tiling[:dim], axes, *tiling[dim + 1 :])
 
 
 def move_and_merge(tiling: Tiling, source: int, target: int, moved: int) -> Tiling:

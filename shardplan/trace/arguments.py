@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from inspect import Parameter, Signature
@@ -15,7 +15,37 @@ from jax import tree_util
 from shardplan import compat
 from shardplan.errors import ShardplanError
 from shardplan.trace import flax_adapter, trees
-from shardplan.trace.function import Function
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Some arguments, whether they are passed by position or by name."""
+
+    positions: frozenset[int]
+    names: frozenset[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.positions or self.names)
+
+    def has(self, position: int, given: int) -> bool:
+        return position in self.positions or position - given in self.positions
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """The user's function, and what ``sp.jit`` was told about its arguments."""
+
+    fn: Callable[..., Any]
+    parameters: tuple[str, ...]
+    """The names of the function's positional parameters."""
+    in_shardings: Any
+    out_shardings: Any
+    static: Selection
+    donated: Selection
+
+    @property
+    def name(self) -> str:
+        return getattr(getattr(self.fn, "func", self.fn), "__name__", type(self.fn).__name__)
 
 
 def split_static(

@@ -35,7 +35,7 @@ BF16 = jnp.bfloat16
 def both_prices(step, *args):
     """Of the model's best labels: its own seconds, and those of their schedule."""
     problem = step.plan(*args)._solution.problem
-    candidates = Candidates(problem, problem.propagation.tilings, {})
+    candidates = Candidates(problem, problem.propagated_tilings, {})
     model = Model(candidates, problem.cost_model)
     labels = minimise(weighted_sum([(1, model.compute), (1, model.communication)]).mrf()).labels
     breakdown = problem.breakdown(model.decisions(labels))

@@ -44,7 +44,7 @@ def compare(program: RandomProgram) -> list[Verdict]:
     plan = sp.jit(program.fn, **program.options, reversed_dims="permute").plan(*program.args)
     solution = plan._solution
     assert solution is not None
-    graph, tilings = solution.problem.graph, solution.problem.propagation.tilings
+    graph, tilings = solution.problem.graph, solution.problem.propagated_tilings
     theirs = shardy_oracle.shardings(
         solution.program.traced.jaxpr, program.mesh, program.in_shardings, program.out_shardings
     )

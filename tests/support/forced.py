@@ -27,8 +27,8 @@ from shardplan.graph.normalize import normalize
 from shardplan.hardware import meshes
 from shardplan.hlo import dump
 from shardplan.propagate.solver import at_boundary
+from shardplan.rules import Rules
 from shardplan.rules.signature import INPUT, OUTPUT, OpSignature
-from shardplan.rules.table import Rules
 from shardplan.schedule.build import build_schedule
 from shardplan.schedule.choose import Strategies
 from shardplan.schedule.ir import Decisions, Schedule

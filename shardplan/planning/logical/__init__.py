@@ -129,7 +129,7 @@ def _constraints(
     program = prober.program(prober.opening(() if obeyed else found.free))
     problem = program.problem_on(solution.mesh.shape, Rewrites(expands=True, unflattens=True))
     if obeyed:
-        tilings = problem.propagation.tilings
+        tilings = problem.propagated_tilings
     else:
         searched = driver.search(problem, math.inf, lambda: None, {})
         tilings = searched.breakdown.schedule.decisions.tilings

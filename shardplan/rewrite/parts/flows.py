@@ -14,6 +14,7 @@ from typing import Any
 
 from shardplan import compat
 from shardplan.compat import Eqn, Literal, Var
+from shardplan.jaxprs.calls import CUSTOM_DERIVATIVES
 from shardplan.rewrite.parts import cuts
 from shardplan.rewrite.parts.cuts import SUM, Cut, OpSpec, Partial, State, States
 from shardplan.rewrite.parts.flat import Flat, Node, elements
@@ -22,7 +23,6 @@ from shardplan.rules import TRAITS
 from shardplan.rules.traits import FusionClass
 
 Want = tuple[Var, State]
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Coupled(Exception):
@@ -227,7 +227,7 @@ class Follower:
             return spec and spec._replace(operands=(None, *spec.operands))
         if node.name == "shard_map":
             return self._shard_map(node, given, wanted)
-        if node.name in ("remat2", *CUSTOM_CALLS):
+        if node.name in ("remat2", *CUSTOM_DERIVATIVES):
             return self._alternatives(node, given, wanted)
         return None
 

@@ -38,17 +38,12 @@ def shorter(eqn: Eqn, dims: Dims, avals: Sequence[Any], parts: int) -> dict[str,
     (walk,) = _walks(signature_of(eqn), dims)
     mapping, estimate = eqn.params["grid_mapping"], eqn.params["cost_estimate"]
     grid = tuple(n // parts if axis == walk.axis else n for axis, n in enumerate(mapping.grid))
-    arrays = avals[len(avals) - len(mapping.block_mappings) :]
-    blocks = tuple(
-        compat.with_array_shape(block, aval.shape)
-        for block, aval in zip(mapping.block_mappings, arrays)
-    )
     if estimate is not None:
         shares = {name: total // parts for name, total in dataclasses.asdict(estimate).items()}
         estimate = dataclasses.replace(estimate, **shares)
     results = zip(eqn.params["out_avals"], avals[len(eqn.invars) :])
     return {
-        "grid_mapping": dataclasses.replace(mapping, grid=grid, block_mappings=blocks),
+        "grid_mapping": compat.with_grid(mapping, grid, [aval.shape for aval in avals]),
         "out_avals": tuple(old.update(shape=new.shape) for old, new in results),
         "cost_estimate": estimate,
     }

@@ -7,9 +7,9 @@ and that nothing reads but the addition of the next term.
 from __future__ import annotations
 
 import functools
+import graphlib
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +26,7 @@ from shardplan.rewrite.parts.flat import Flat, Node, call_like, map_flat
 from shardplan.rewrite.parts.phases import Loop, Phases
 from shardplan.rewrite.parts.terms import term_type
 from shardplan.rewrite.parts.writing import Parts, Writer, unfolded
+from shardplan.rules.reductions import extreme
 
 _COMBINE = {
     "add": lax.add,
@@ -59,19 +60,15 @@ def _in_order(flat: Flat, groups: Mapping[int, list[Placed]]) -> list[Placed]:
     with_effects = [key for key in sorted(groups) if flat.nodes[key].has_effects]
     for earlier, later in itertools.pairwise(with_effects):
         waits[later].add(earlier)
-    waiting = defaultdict(list)
-    for key, others in waits.items():
-        for other in others:
-            waiting[other].append(key)
-    ready, placed = sorted(key for key in groups if not waits[key]), []
-    while ready:
+    sorter = graphlib.TopologicalSorter(waits)
+    sorter.prepare()
+    ready, placed = list[int](), []
+    while sorter.is_active():
+        for key in sorter.get_ready():
+            heapq.heappush(ready, key)
         key = heapq.heappop(ready)
         placed += groups[key]
-        for later in waiting[key]:
-            waits[later].remove(key)
-            if not waits[later]:
-                heapq.heappush(ready, later)
-    assert not any(waits.values()), "no loop reads what it gives"
+        sorter.done(key)
     return placed
 
 
@@ -92,7 +89,7 @@ def _loop(flat: Flat, loop: Loop, parts: Parts) -> list[Placed]:
     inner.run(flat, loop.needs)
     if inner.is_numbered:
         rows.append(inner.number)
-        xs.append(outer.add(site, _numbers, [], inner.number.aval, parts=count))
+        xs.append(outer.add(site, lax.iota, [], inner.number.aval, dtype=np.int32, size=count))
 
     carried = {var: s for var, s in loop.exports.items() if not isinstance(s, Cut)}
     stacked = {var: s for var, s in loop.exports.items() if isinstance(s, Cut)}
@@ -161,35 +158,21 @@ def _scan_carrying(count: int) -> Eqn:
         return jax.make_jaxpr(scan)([jax.ShapeDtypeStruct((), np.int32)] * count).eqns[-1]
 
 
-def _numbers(parts: int) -> jax.Array:
-    return lax.iota(np.int32, parts)
-
-
 def in_stack(x: jax.Array, cut: Cut, parts: int) -> jax.Array:
     leading = jnp.moveaxis(unfolded(x, cut, parts), cut.dim + 1, 0)
     return lax.reshape(leading, (parts, *cut.shape(x.shape, parts)))
 
 
 def start_of(like: Any, state: State) -> jax.Array:
-    dtype, value = term_type(like.dtype) if state == SUM else like.dtype, 0
-    if isinstance(state, Partial) and state != SUM:
-        value = _identity(state.combine, dtype)
+    dtype = term_type(like.dtype) if state == SUM else like.dtype
+    value: Any = 0
+    if state == Partial("and"):
+        value = ~np.zeros((), dtype)
+    elif state in (Partial("max"), Partial("min")):
+        value = extreme(dtype, lowest=state == Partial("max"))
     start = lax.full(like.shape, value, dtype)
     varying = tuple(sorted(like.mat.varying, key=str))
     return lax.pcast(start, varying, to="varying") if varying else start
-
-
-def _identity(combine: str, dtype: Any) -> Any:
-    if dtype == np.bool_:
-        return combine in ("min", "and")
-    if combine in ("or", "and"):
-        return np.zeros((), dtype) if combine == "or" else ~np.zeros((), dtype)
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).min if combine == "max" else jnp.iinfo(dtype).max, dtype)
-    largest = np.array(np.inf, dtype)
-    if np.isnan(largest):  # most 8-bit floats have no infinity
-        largest = np.array(jnp.finfo(dtype).max)
-    return -largest if combine == "max" else largest
 
 
 def _combined(carry: jax.Array, term: jax.Array, state: State) -> jax.Array:

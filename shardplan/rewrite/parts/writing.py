@@ -19,7 +19,7 @@ from shardplan.jaxprs.inline import Inliner, Placed
 from shardplan.rewrite.parts import kernel_grids, positions
 from shardplan.rewrite.parts.cuts import MARKS, SUM, Cut, OpSpec, State
 from shardplan.rewrite.parts.flat import Flat, Node, assemble
-from shardplan.rewrite.parts.flows import CUSTOM_CALLS, Flow, Needs
+from shardplan.rewrite.parts.flows import Flow, Needs
 from shardplan.rewrite.parts.preparing import is_zero
 from shardplan.rewrite.parts.terms import is_narrow, term_type
 
@@ -118,7 +118,8 @@ class Writer:
     def _widened(self, atom: Any, at: Node) -> Any:
         if not is_narrow(atom.aval.dtype):
             return atom
-        return self.add(at, _as_term, [atom], self.parts.aval(atom, SUM))
+        aval = self.parts.aval(atom, SUM)
+        return self.add(at, lax.convert_element_type, [atom], aval, new_dtype=aval.dtype)
 
     def run(self, flat: Flat, needs: Needs) -> None:
         for index, spec in needs.steps:
@@ -179,7 +180,7 @@ class Writer:
         pairs = list(zip(spec.bodies, calls.bodies(eqn)))
         numbered = any(self.parts.body(*pair, node, False)[1] for pair in pairs)
         bodies = [self.parts.body(*pair, node, numbered)[0] for pair in pairs]
-        if node.name in CUSTOM_CALLS:
+        if node.name in calls.CUSTOM_DERIVATIVES:
             # Its rule is for the whole shapes. No rule is needed, since parts are never
             # differentiated: see runtime/computation.py.
             operands = [self._number(), *eqn.invars] if numbered else eqn.invars
@@ -257,7 +258,3 @@ def _part(x: jax.Array, number: jax.Array, cut: Cut, parts: int) -> jax.Array:
 def _once(x: jax.Array, number: jax.Array) -> jax.Array:
     """Turn ``x`` into a partial sum: the first part has it, and the others have zeros."""
     return lax.select(number == 0, x, jnp.zeros_like(x))
-
-
-def _as_term(x: jax.Array) -> jax.Array:
-    return lax.convert_element_type(x, term_type(x.dtype))

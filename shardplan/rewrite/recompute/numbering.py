@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -11,35 +12,27 @@ import numpy as np
 
 from shardplan import compat
 from shardplan.compat import Eqn, Jaxpr, Var
+from shardplan.jaxprs.calls import CUSTOM_DERIVATIVES
 from shardplan.jaxprs.rebuild import Atom
 from shardplan.rewrite.safety import Change, allows
-
-_WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Numbers:
     """Variables with one number hold one value. The converse need not be so."""
 
     def __init__(self) -> None:
-        self._of_key: dict[Hashable, int] = {}
-        self._of_var: dict[Var, int] = {}
-        self._bodies: dict[int, tuple[Jaxpr, int]] = {}
         self._fresh = itertools.count()
+        self._of_key: dict[Hashable, int] = defaultdict(self._fresh.__next__)
+        self._of_var: dict[Var, int] = defaultdict(self._fresh.__next__)
+        self._bodies: dict[int, tuple[Jaxpr, int]] = {}
 
     def __getitem__(self, atom: Atom) -> int:
         if type(atom) is compat.Literal:
-            return self.of_key((atom.aval.dtype, atom.aval.shape, np.asarray(atom.val).tobytes()))
-        if atom not in self._of_var:
-            self._of_var[atom] = next(self._fresh)
+            return self._of_key[atom.aval.dtype, atom.aval.shape, np.asarray(atom.val).tobytes()]
         return self._of_var[atom]
 
     def __setitem__(self, var: Var, number: int) -> None:
         self._of_var[var] = number
-
-    def of_key(self, key: Hashable) -> int:
-        if key not in self._of_key:
-            self._of_key[key] = next(self._fresh)
-        return self._of_key[key]
 
     def learn(self, eqns: Iterable[Eqn]) -> None:
         """Number the results of ``eqns``, which are in order."""
@@ -48,12 +41,12 @@ class Numbers:
             if _only_changes_memory(eqn):
                 self._of_var.update(zip(eqn.outvars, operands))
             elif allows(eqn, Change.REPEAT):
-                number = self.of_key((eqn.primitive, self._params(eqn), operands))
+                number = self._of_key[eqn.primitive, self._params(eqn), operands]
                 for position, var in enumerate(eqn.outvars):
-                    self[var] = self.of_key((number, position))
+                    self[var] = self._of_key[number, position]
 
     def _params(self, eqn: Eqn) -> Hashable:
-        if eqn.primitive.name in _WITH_OWN_DERIVATIVE:  # each trace wraps the rules anew
+        if eqn.primitive.name in CUSTOM_DERIVATIVES:  # each trace wraps the rules anew
             body = eqn.params["call_jaxpr"]
             return compat.function_of(body), self._body(body)
         return tuple((key, self._param(value)) for key, value in sorted(eqn.params.items()))
@@ -74,7 +67,7 @@ class Numbers:
         if id(jaxpr) not in self._bodies:
             places = {var: -1 - place for place, var in enumerate(jaxpr.invars)}
             for var, array in zip(jaxpr.constvars, compat.consts_of(jaxpr)):
-                places[var] = self.of_key(("constant", id(array)))
+                places[var] = self._of_key["constant", id(array)]
 
             def read(atoms: Iterable[Atom]) -> tuple[int, ...]:
                 return tuple(
@@ -87,7 +80,7 @@ class Numbers:
                 lines.append((eqn.primitive, self._params(eqn), read(eqn.invars)))
                 for var in eqn.outvars:
                     places[var] = -1 - len(places)
-            self._bodies[id(jaxpr)] = jaxpr, self.of_key((*lines, read(jaxpr.outvars)))
+            self._bodies[id(jaxpr)] = jaxpr, self._of_key[*lines, read(jaxpr.outvars)]
         return self._bodies[id(jaxpr)][1]
 
 
