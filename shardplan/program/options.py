@@ -26,6 +26,8 @@ _DEFAULTS: dict[str, Any] = {
     "ignore": (),
 }
 """Every other option is None by default."""
+_JIT_OPTIONS = ("static_arg", "donate_arg", "in_sh", "out_sh", "compiler", "keep", "inline")
+"""The options of ``jax.jit`` that begin with one of these are inherited together, or not at all."""
 _IGNORABLE = ("constraints", "metadata", "checkpoints")
 
 
@@ -99,15 +101,7 @@ def _unwrap(fn: Any, given: dict[str, Any]) -> tuple[Callable[..., Any], dict[st
     """The function under any ``jax.jit``, and its options in place of those not given."""
     while jitted := compat.jit_options(fn):
         fn, inner = jitted
-        for group in (
-            "static_argn",
-            "donate_argn",
-            "in_sh",
-            "out_sh",
-            "compiler",
-            "keep",
-            "inline",
-        ):
+        for group in _JIT_OPTIONS:
             keys = [key for key in inner if key.startswith(group)]
             if all(given[key] is None for key in keys):
                 given = given | {key: inner[key] for key in keys}

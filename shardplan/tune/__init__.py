@@ -11,8 +11,15 @@ searches each config that a move yields, and the ``Objective`` says which trial 
     moves/          a file for each thing that can vary
     thresholds.py   every number that steers the above, with its reason
 
-To add a rewrite, give ``Config`` a field for it, read that field in ``Variants.rewrites``, and put
-a move in one of the lists below. This one would try two microbatches::
+To add something that can vary:
+
+1. Give ``Config`` a field for it, whose default changes nothing.
+2. In ``Variants._resolved``, turn that field into one of ``Rewrites``. Configs with equal rewrites
+   share a search. ``rewrite/passes.py`` says how to add a new pass.
+3. Put a move in one of the lists below.
+4. If it should win only by a clear gain, charge for it in ``Objective.for_complexity``.
+
+This move would try two microbatches::
 
     def halves(tuner: Tuner, trial: Trial) -> Iterator[Config]:
         if tuner.options.microbatches is None and 2 in tuner.microbatch_counts(trial.config):
@@ -41,11 +48,14 @@ from shardplan.tune.moves.sub_axes import sub_axes
 from shardplan.tune.tuner import Move, Tuner
 
 PLACEMENT_MOVES: list[Move] = [lanes, meshes, pipelines, third_axis]
-"""These lay the work out on the devices. Each is asked once, since each yields many configs."""
+"""These lay the work out on the devices. Each is asked once, since each yields many configs.
+
+Only these can be given a trial with no plan. ``pipelines`` starts from fresh configs.
+"""
 MEMORY_MOVES: list[Move] = [recomputation, smaller_layers, chunks, microbatches, offload, lanes]
 """These trade time for memory. They are asked in turn until none of them gains."""
 FINAL_MOVES: list[Move] = [residuals, sub_axes]
-"""These refine the winner. Each is asked once."""
+"""These refine the winner, once each. They use ``replace``, since ``with_`` drops the residuals."""
 
 
 def tune(tracings: Tracings, budget: int | None = None) -> list[Trial]:

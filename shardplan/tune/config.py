@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from shardplan.cost.total import Cost
 from shardplan.errors import ShardplanError
-from shardplan.program import Program
 from shardplan.rewrite import Rewrites
 from shardplan.rewrite.pipeline import Pipeline
 from shardplan.rewrite.recompute import Residuals
@@ -18,7 +17,7 @@ from shardplan.tune.residuals import Forecast
 
 @dataclass(frozen=True)
 class Config:
-    """It says what is wanted and names no equation, so any field can change without the others."""
+    """A mesh and the rewrites that are wanted. Only ``residuals`` depends on the other fields."""
 
     mesh: MeshShape
     lanes: bool = False
@@ -37,7 +36,7 @@ class Config:
     sub_axes: bool = False
 
     def with_(self, **changes: Any) -> Config:
-        """A neighbour, without the choices that were made for this very config."""
+        """A copy with these changes, less the ``residuals`` and ``sub_axes`` that they outdate."""
         return replace(self, **{"residuals": None, "sub_axes": False, **changes})
 
 
@@ -45,7 +44,6 @@ class Trial(NamedTuple):
     config: Config
     result: SearchResult | ShardplanError
     """A refusal is a trial too."""
-    program: Program | None = None
     forecast: Forecast | None = None
     """How much faster it would be if its layers kept more. None if they have nothing to choose."""
 

@@ -22,7 +22,7 @@ class Objective:
     """In bytes on each device."""
     margin: float
     """The share of the limit that should stay free."""
-    names: Collection[str]
+    names: Collection[str] = ()
     """The mesh axes that the user's code gives a meaning to, if the search sizes them."""
     forecasts: bool = True
     """Whether a trial counts as fast as it would be once its free memory holds residuals."""
@@ -41,7 +41,7 @@ class Objective:
         if cost.peak_memory > self.limit:
             return OVERFLOWS, cost.peak_memory
         seconds = self.forecast_seconds(trial) if self.forecasts else cost.seconds
-        return FITS, seconds * (1 + self._for_memory(cost.peak_memory) + self.for_complexity(trial))
+        return FITS, seconds * (1 + self.for_memory(cost.peak_memory) + self.for_complexity(trial))
 
     def fits(self, trial: Trial) -> bool:
         return self.key(trial)[0] == FITS
@@ -58,7 +58,8 @@ class Objective:
             return True
         return trial.unlimited_seconds < self.forecast_seconds(trial) * (1 - thresholds.LEAST_GAIN)
 
-    def _for_memory(self, peak: float) -> float:
+    def for_memory(self, peak: float) -> float:
+        """The share of the step that a plan must save to be worth a peak within the limit."""
         share = thresholds.FULL_DEVICE_GAIN * min(1, peak / self.hardware.memory)
         if peak <= self.budget:
             return share

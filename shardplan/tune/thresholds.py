@@ -41,7 +41,7 @@ estimate is a lower bound and most of the meshes should fit."""
 # Bounds on the work. They are counts, so that every process makes the same plan.
 
 MOST_SEARCHES = 96
-"""In all. Only a dozen named axes under a tight limit come near it."""
+"""For each climb, so that many meshes cannot use up the searches that make the best one fit."""
 MOST_NAMED_MESHES = 48
 """A dozen names can share 64 devices in 12,376 ways."""
 MOST_PAIRS = 6

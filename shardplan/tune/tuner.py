@@ -1,4 +1,4 @@
-"""The loop over moves, with one cache of searches and one count of them."""
+"""The loop over moves, with one cache of searches."""
 
 from __future__ import annotations
 
@@ -58,13 +58,14 @@ class Tuner:
     def climb(self, trial: Trial, moves: Sequence[Move], rounds: int = 1) -> None:
         """Ask each move in turn for neighbours of the best trial that was reached from ``trial``.
 
-        It stops after so many rounds, after one that gains nothing, or when the searches are spent.
+        It stops after so many rounds, after one that gains nothing, or when its searches are spent.
         """
+        most_searches = len(self._searches) + thresholds.MOST_SEARCHES
         for _ in range(rounds):
             start = trial
             for move in moves:
                 for config in move(self, trial):
-                    if len(self._searches) >= thresholds.MOST_SEARCHES:
+                    if len(self._searches) >= most_searches:
                         return
                     trial = min(trial, self.evaluate(config), key=self.key)
             if trial is start:
@@ -104,10 +105,10 @@ class Tuner:
             with stage("search", "with sub-axes"):
                 found = driver.refined(found, functools.partial(self._show, "with sub-axes"), {})
         if not rewrites.residuals:
-            return Trial(config, found, program)
+            return Trial(config, found)
         if rewrites.chunks or rewrites.pipeline:
-            return Trial(config, found, program, self._rough_forecast(config))
-        return Trial(config, found, program, self.forecast(config, lambda: found.breakdown))
+            return Trial(config, found, self._rough_forecast(config))
+        return Trial(config, found, self.forecast(config, lambda: found.breakdown))
 
     def search(
         self, program: Program, mesh: MeshShape, rewrites: Rewrites, limit: float
@@ -156,7 +157,7 @@ class Tuner:
     # The cheap evaluation
 
     def estimate(self, config: Config) -> Estimate:
-        """It is far quicker than a search. The peak is infinite if the program refuses."""
+        """Estimate the memory without a search. The peak is infinite if the program refuses."""
         try:
             same = replace(config, mesh=(), chunked_regions=len(self.rewrites(config).chunks))
             if same not in self._estimates:

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
 from shardplan import tune
+from shardplan.planning import together
 from shardplan.search.driver import MARGIN
 from shardplan.tune import thresholds
 from tests.helpers import assert_close, normal, on_one_device, shaped
@@ -143,15 +144,25 @@ def test_a_refusal_says_that_an_exported_module_cannot_be_rewritten():
         step.plan(*args)
 
 
-def searches(caplog):
-    return sum(record.getMessage().startswith("search") for record in caplog.records)
-
-
 def test_the_searches_are_counted(caplog, monkeypatch):
-    monkeypatch.setattr(thresholds, "MOST_SEARCHES", 2)
+    monkeypatch.setattr(thresholds, "MOST_SEARCHES", 1)
     with caplog.at_level(logging.INFO, "shardplan"):
-        planned(training(), shaped(4, 64, 64), shaped(256, 64), mesh=64)
-    assert searches(caplog) == 2
+        planned(lambda w, x: x @ w, shaped(64, 64), shaped(256, 64), mesh=64, donate_argnums=())
+    messages = [record.getMessage() for record in caplog.records]
+    assert sum(text.startswith("search") and "sub-axes" not in text for text in messages) == 2
+
+
+def test_meshes_do_not_use_up_the_searches_for_rewrites(monkeypatch):
+    args = training(), shaped(4, 256, 256), shaped(65536, 256)
+    ample = planned(*args, mesh=4, microbatches=2)
+    monkeypatch.setattr(thresholds, "MOST_SEARCHES", 2)
+    assert planned(*args, mesh=4, microbatches=2).cost == ample.cost
+
+
+def test_the_stages_keep_their_axis_if_it_is_named_like_one_of_the_searchs_own():
+    plan = planned(training(), shaped(4, 64, 64), shaped(1024, 64), mesh=8, pipeline="x")
+    for mesh, rewrites, _ in plan._solution.tried:
+        assert dict(mesh)["x"] == rewrites.pipeline.stages
 
 
 def test_showing_a_plan_starts_no_search(monkeypatch):
@@ -164,3 +175,16 @@ def test_showing_a_plan_starts_no_search(monkeypatch):
             assert "pipeline=True would save, read plan.findings" in text
     assert "pipeline" in {finding.kind for finding in plan.findings}
     assert "Pass pipeline=True" in str(plan) and "read plan.findings" not in str(plan)
+
+
+def test_steps_that_are_planned_together_do_not_keep_the_margin_at_any_price():
+    args = training(), shaped(4, 256, 256), shaped(4096, 256)
+    fast, slow = (planned(*args, microbatches=n)._solution for n in (1, 256))
+
+    def priced(solution, limit):
+        solution.program.stated_limit = limit
+        return together._priced_seconds([solution], [1])
+
+    tight = fast.breakdown.memory.peak
+    assert slow.breakdown.memory.peak < (1 - MARGIN) * tight
+    assert priced(fast, 2 * tight) < priced(fast, tight) < priced(slow, tight)

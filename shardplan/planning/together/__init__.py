@@ -16,20 +16,17 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware import meshes
 from shardplan.planning.planner import searched
 from shardplan.planning.solution import Solution
-from shardplan.planning.together.coordination import (
-    MOST_GREEDY_ORDERS,
-    Coordinator,
-    Outcome,
-    best_of,
-)
+from shardplan.planning.together.coordination import MOST_GREEDY_ORDERS, Coordinator
 from shardplan.program import Program, axis_names
 from shardplan.program.axis_names import NamedAxes
 from shardplan.program.options import Options
 from shardplan.program.target import target_of
 from shardplan.program.tracings import Tracings
+from shardplan.search.driver import MARGIN
 from shardplan.sharding.partition_spec import AnyMesh, MeshShape
 from shardplan.trace import pins
 from shardplan.trace.arguments import Arguments
+from shardplan.tune.objective import Objective
 
 
 class Call(NamedTuple):
@@ -45,7 +42,7 @@ def solve_together(calls: Sequence[Call], mesh: AnyMesh | int) -> list[Solution]
     arguments, times = [call.arguments for call in calls], [call.times for call in calls]
     _check_hardware(calls, mesh)
     choices = _MeshChoice(calls, mesh) if isinstance(mesh, int) else None
-    outcomes: list[Outcome] = []
+    outcomes: list[list[Solution]] = []
     refusals = []
     for each in choices.likely() if choices else [mesh]:
         assert not isinstance(each, int)
@@ -57,7 +54,18 @@ def solve_together(calls: Sequence[Call], mesh: AnyMesh | int) -> list[Solution]
             refusals.append(error)
     if not outcomes:
         raise refusals[0]
-    return best_of(outcomes).solutions
+    return min(outcomes, key=lambda solutions: _priced_seconds(solutions, times))
+
+
+def _priced_seconds(solutions: Sequence[Solution], times: Sequence[float]) -> float:
+    """The time of all calls, with what a single step would pay for the fullest one's memory."""
+    seconds = surcharge = 0.0
+    for solution, n in zip(solutions, times):
+        program, cost = solution.program, solution.breakdown.cost
+        objective = Objective(program.hardware, program.memory_limit, MARGIN)
+        seconds += n * cost.seconds
+        surcharge = max(surcharge, objective.for_memory(cost.peak_memory))
+    return seconds * (1 + surcharge)
 
 
 def _program(call: Call, mesh: AnyMesh) -> Program:

@@ -12,10 +12,8 @@ choose the tilings. There are a few candidates, and each is completed and priced
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.log import stage
@@ -25,7 +23,6 @@ from shardplan.planning.together.persistent import Persistent, Port, persistent_
 from shardplan.program import FixedPin, Program
 from shardplan.record.schema import Together
 from shardplan.search.driver import MARGIN
-from shardplan.search.fitting import MEMORY_EXPONENT, free_memory
 from shardplan.search.joint import Array, JointSearch
 from shardplan.search.progress import progress
 from shardplan.sharding.axes import Tiling
@@ -39,39 +36,6 @@ MOST_GREEDY_ORDERS = 3
 """Planning a step first costs a search of every other, so only the slowest few are tried."""
 
 Tilings = Mapping[Persistent, Tiling]
-
-
-class Outcome(NamedTuple):
-    """A plan for each step. They agree on the shared arrays, and fit together."""
-
-    solutions: list[Solution]
-    seconds: float
-    is_greedy: bool
-
-    @property
-    def fullness(self) -> float:
-        """The largest share of its memory that a step takes."""
-        return max(
-            each.breakdown.memory.peak / each.program.memory_limit for each in self.solutions
-        )
-
-    @property
-    def priced_seconds(self) -> float:
-        """The time, raised by the price of the memory that is used, as for a single step."""
-        loads = (each.breakdown.memory.peak + _held_in(each.program) for each in self.solutions)
-        free = free_memory(self.solutions[0].breakdown)
-        return self.seconds * max(1, max(loads) / free) ** MEMORY_EXPONENT
-
-
-def best_of(outcomes: Sequence[Outcome]) -> Outcome:
-    """Pick the least priced time among outcomes that keep the margin and match any greedy one."""
-    least = min(outcome.fullness for outcome in outcomes)
-    allowed = 1 - MARGIN if least <= 1 - MARGIN else (1 + least) / 2
-    safe = [outcome for outcome in outcomes if outcome.fullness <= allowed]
-    greedy = min((outcome.seconds for outcome in safe if outcome.is_greedy), default=math.inf)
-    return min(
-        (each for each in safe if each.seconds <= greedy), key=lambda each: each.priced_seconds
-    )
 
 
 class Coordinator:
@@ -93,27 +57,22 @@ class Coordinator:
             self._steps, key=lambda step: -times[step] * self._alone[step].breakdown.cost.seconds
         )
 
-    def outcomes(self) -> list[Outcome]:
-        """Complete and price each candidate. If none can be planned, raise the first refusal."""
+    def outcomes(self) -> list[list[Solution]]:
+        """A plan for each step, for each candidate. If none can be planned, raise a refusal."""
         candidates: list[tuple[Tilings, list[int]]] = [
-            (tilings, self._heaviest) for tilings in self._joint()
+            ({}, [first, *(step for step in self._heaviest if step != first)])
+            for first in self._heaviest[:MOST_GREEDY_ORDERS]
         ]
-        for first in self._heaviest[:MOST_GREEDY_ORDERS]:
-            candidates.append(({}, [first, *(step for step in self._heaviest if step != first)]))
+        candidates += [(tilings, self._heaviest) for tilings in self._joint()]
         found, refusals = [], []
         for tilings, order in candidates:
             try:
-                solutions = self._completed(tilings, order)
+                found.append(self._completed(tilings, order))
             except ShardplanError as error:
                 refusals.append(error)
-                continue
-            seconds = sum(
-                n * each.breakdown.cost.seconds for n, each in zip(self._times, solutions)
-            )
-            found.append(Outcome(solutions, seconds, is_greedy=not tilings))
         if not found:
             raise refusals[0]
-        return sorted(found, key=lambda outcome: not outcome.is_greedy)
+        return found
 
     def _joint(self) -> list[Tilings]:
         order, alone = self._heaviest, dict(enumerate(self._alone))
@@ -223,7 +182,7 @@ class Coordinator:
             raise refusal from None
 
     def _does_not_fit(self, program: Program, details: str) -> ShardplanError:
-        held, name = _held_in(program), program.options.name
+        held, name = program.together.held if program.together else 0, program.options.name
         limit = format_bytes(program.memory_limit + held)
         text = f"{', '.join(self._names)} do not fit together in {limit} a device."
         if held:
@@ -253,10 +212,6 @@ class Coordinator:
                     f"One array would be moved between calls: {', and '.join(listed)}. Pin it "
                     "alike in every step."
                 )
-
-
-def _held_in(program: Program) -> int:
-    return program.together.held if program.together else 0
 
 
 def _tiling(solution: Solution, port: Port) -> Tiling:

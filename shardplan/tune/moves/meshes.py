@@ -48,7 +48,8 @@ def third_axis(tuner: Tuner, trial: Trial) -> Iterator[Config]:
     searched only if moving that sub-axis in the pair's own plan could gain.
     """
     pairs = {_named(tuner, sizes): sizes for sizes in _pairs(tuner)}
-    tried = [each for each in tuner.trials if each.config.mesh in pairs and each.has_plan]
+    plain = (each for each in tuner.trials if each.has_plan and not each.config.pipeline)
+    tried = [each for each in plain if each.config.mesh in pairs]
     if tuner.tracings.mesh is not None or tuner.tracings.axes.distinct or not tried:
         return
     best = min(tried, key=tuner.key)

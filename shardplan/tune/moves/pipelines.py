@@ -65,7 +65,7 @@ def _sizes_names(tuner: Tuner) -> bool:
 def _layouts(tuner: Tuner) -> list[Layout]:
     tracings, asked = tuner.tracings, tuner.options.pipeline
     axis = asked if isinstance(asked, str) else None
-    program = next((each.program for each in tuner.trials if each.program), None)
+    program = next((tuner.program(each.config) for each in tuner.trials if each.has_plan), None)
     if program is None:
         sizes = dict.fromkeys(tracings.axes.names, 1) | {axis or STAGE: tuner.devices}
         program = tracings.program_on(sizes)
