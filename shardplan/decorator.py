@@ -6,7 +6,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, cast, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -105,10 +105,8 @@ class Planned:
 
         Nothing runs, and shapes will do. It needs the mesh's devices, simulated or compile-only.
         """
-        plans, arguments = (
-            self._dispatcher.plans,
-            Arguments(self._options, self._bound + args, kwargs),
-        )
+        plans = self._dispatcher.plans
+        arguments = Arguments(self._options, self._bound + args, kwargs)
         mesh = plans.mesh_for(arguments)
         if not isinstance(mesh, int):  # before a search that may be long
             meshes.require_devices(mesh, f"audit {self._options.name}")
@@ -136,56 +134,25 @@ class _Method(Planned):
         return self._dispatcher.call(*self._bound, *args, **kwargs)
 
 
-@overload
-def jit(
-    fn: Callable[..., Any],
-    /,
-    *,
-    mesh: Mesh | AbstractMesh | Mapping[str, int] | int | None = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    search: bool = False,
-    hardware: Hardware | str | None = None,
-    memory_limit: int | str | None = None,
-    recompute: bool = True,
-    offload: bool = False,
-    microbatches: int | None = None,
-    pipeline: bool | str = False,
-    ignore: str | Sequence[str] = (),
-    reversed_dims: Literal["block", "permute"] = "block",
-    plan: Plan | None = None,
-    static_argnums: int | Sequence[int] | None = None,
-    static_argnames: str | Sequence[str] | None = None,
-    donate_argnums: int | Sequence[int] | None = None,
-    donate_argnames: str | Sequence[str] | None = None,
-    keep_unused: bool | None = None,
-    inline: Any = None,
-    compiler_options: dict[str, Any] | None = None,
-) -> Planned: ...
-@overload
-def jit(
-    *,
-    mesh: Mesh | AbstractMesh | Mapping[str, int] | int | None = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    search: bool = False,
-    hardware: Hardware | str | None = None,
-    memory_limit: int | str | None = None,
-    recompute: bool = True,
-    offload: bool = False,
-    microbatches: int | None = None,
-    pipeline: bool | str = False,
-    ignore: str | Sequence[str] = (),
-    reversed_dims: Literal["block", "permute"] = "block",
-    plan: Plan | None = None,
-    static_argnums: int | Sequence[int] | None = None,
-    static_argnames: str | Sequence[str] | None = None,
-    donate_argnums: int | Sequence[int] | None = None,
-    donate_argnames: str | Sequence[str] | None = None,
-    keep_unused: bool | None = None,
-    inline: Any = None,
-    compiler_options: dict[str, Any] | None = None,
-) -> Callable[[Callable[..., Any]], Planned]: ...
+_P = ParamSpec("_P")
+
+
+class _Jit(Protocol[_P]):
+    """The two ways to call ``jit``, for type checkers. ``_P`` stands for its options."""
+
+    @overload
+    def __call__(self, fn: Callable[..., Any], /, *_: _P.args, **options: _P.kwargs) -> Planned: ...
+    @overload
+    def __call__(
+        self, *_: _P.args, **options: _P.kwargs
+    ) -> Callable[[Callable[..., Any]], Planned]: ...
+
+
+def _overloaded(function: Callable[Concatenate[Any, _P], Any]) -> _Jit[_P]:
+    return cast("_Jit[_P]", function)
+
+
+@_overloaded
 def jit(
     fn: Callable[..., Any] | None = None,
     /,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -30,15 +29,16 @@ from shardplan.record.schema import (
     Rewrite,
     Search,
 )
-from shardplan.report import diff, export, limits, page, summary, terminal
+from shardplan.report import diff, export, limits, summary
 from shardplan.report.logical_rules import LogicalRules
 from shardplan.report.text import Text
-from shardplan.report.values import Value, Values
+from shardplan.report.values import Value
+from shardplan.report.views import Views
 from shardplan.sharding.partition_spec import AnyMesh, to_partition_spec
 from shardplan.units import format_bytes, format_seconds
 
 
-class Plan:
+class Plan(Views):
     """A sharding for every value of a function, and its predicted cost. It is immutable.
 
     Get one from ``sp.jit(fn).plan(*args)`` or ``sp.load(path)``.
@@ -120,10 +120,6 @@ class Plan:
             for port in self._record.inputs
         ]
 
-    @cached_property
-    def _values(self) -> Values:
-        return Values(self._record)
-
     @property
     def values(self) -> tuple[Value, ...]:
         """Every intermediate, in program order."""
@@ -194,21 +190,6 @@ class Plan:
             for tiling, extra in self._solution.search.alternatives(self._values.input_at(path))
         )
 
-    def report(self, *, full: bool = False) -> str:
-        """The report as plain text. It is a screen or two, unless ``full``."""
-        return Text(terminal.plain(terminal.render(self._record, full=full)))
-
-    def show(self, *, full: bool = False) -> None:
-        """Print the report: in colour on a terminal, as plain text in a pipe."""
-        if sys.stdout.isatty():
-            terminal.Console().print(terminal.render(self._record, full=full))
-        else:
-            print(self.report(full=full))
-
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        return page.render(self._record, self._values)
-
     def to_python(self) -> str:
         """Plain JAX source that defines ``mesh``, ``in_shardings`` and ``out_shardings``."""
         return Text(export.to_python(self._record))
@@ -252,20 +233,11 @@ class Plan:
         record = self._record
         file.write(record.complete() if isinstance(record, LiveRecord) else record, path)
 
-    def __str__(self) -> str:
-        return str(self.report())
-
     def __repr__(self) -> str:
         return (
             f"<Plan of {summary.title(self._record)}: predicted "
             f"{format_seconds(self.cost.seconds)}, {format_bytes(self.cost.peak_memory)}>"
         )
-
-    def __rich__(self) -> Any:
-        return terminal.render(self._record)
-
-    def _repr_html_(self) -> str:
-        return page.framed(self.to_html())
 
 
 def load(path: str | os.PathLike[str]) -> Plan:

@@ -15,6 +15,7 @@ import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from shardplan.cost.problem import collector_paused
@@ -56,18 +57,11 @@ class _Packed:
         return plan
 
 
-class Row:
+@dataclass(frozen=True, eq=False, repr=False)
+class Row(Outcome):
     """One point of a sweep. It has either a ``plan`` or an ``error``."""
 
-    def __init__(self, outcome: Outcome, packed: _Packed | None) -> None:
-        self._outcome, self._packed = outcome, packed
-        self.point = outcome.point
-        self.error = outcome.error
-        """Why the point has no plan, as text."""
-        self.cost = outcome.cost
-        """The plan's cost, without unpacking the plan."""
-        self.throughput = outcome.throughput
-        """The point's work in a predicted second, if ``build`` gave its work."""
+    _packed: _Packed | None = None
 
     @property
     def plan(self) -> Plan | None:
@@ -75,31 +69,30 @@ class Row:
         return None if self._packed is None else self._packed.plan()
 
     def __repr__(self) -> str:
-        return f"<Row {points.one_line(self._outcome)}>"
+        return f"<Row {points.one_line(self)}>"
 
 
 class Sweep:
     """What ``sp.sweep`` found. Print it for a table; a notebook shows a chart too."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self.rows = tuple(sorted(rows, key=lambda row: row._outcome.rank))
+        self.rows = tuple(sorted(rows, key=lambda row: row.rank))
         """Best first. Those without a plan come last, in the order in which they were tried."""
         self.best = self.rows[0] if self.rows[0].error is None else None
-        self._outcomes = [row._outcome for row in self.rows]
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """The rows as CSV, in seconds and bytes. With a ``path`` it is also written there."""
-        text = points.to_csv(self._outcomes)
+        text = points.to_csv(self.rows)
         if path is not None:
             write_text(path, text, "the sweep")
         return text
 
     def to_html(self) -> str:
         """A chart of speed against memory, and the table. It needs no script and no network."""
-        return points.to_html(self._outcomes)
+        return points.to_html(self.rows)
 
     def __repr__(self) -> str:
-        return points.table(self._outcomes)
+        return points.table(self.rows)
 
     def _repr_html_(self) -> str:
         return self.to_html()
@@ -117,22 +110,21 @@ def sweep(build: Callable[..., Any], /, **choices: Iterable[Any]) -> Sweep:
     """
     grid = _grid(build, choices)
     rows: list[Row] = []
-    leader: tuple[Outcome, Plan, _Packed] | None = None
+    leader: tuple[Row, Plan] | None = None
     heap = sys.getallocatedblocks()
     for point in grid:
-        outcome, plan, packed = _tried(build, point)
-        rows.append(Row(outcome, packed))
-        if plan and packed and (leader is None or outcome.rank < leader[0].rank):
-            leader = outcome, plan, packed
+        row, plan = _tried(build, point)
+        rows.append(row)
+        if plan and (leader is None or row.rank < leader[0].rank):
+            leader = row, plan
         del plan
         # Plans have cycles, and Python seldom gets to them, since planning pauses its collector.
         if sys.getallocatedblocks() > _GARBAGE * heap:
             gc.collect()
             heap = sys.getallocatedblocks()
-        _show_progress(len(rows), len(grid), outcome)
-    if leader is not None:
-        _, plan, packed = leader
-        packed.keep(plan)
+        _show_progress(len(rows), len(grid), row)
+    if leader and leader[0]._packed:
+        leader[0]._packed.keep(leader[1])
     return Sweep(rows)
 
 
@@ -162,19 +154,19 @@ def _grid(build: Callable[..., Any], choices: Mapping[str, Any]) -> list[dict[st
     return [dict(zip(listed, values)) for values in itertools.product(*listed.values())]
 
 
-def _tried(
-    build: Callable[..., Any], point: dict[str, Any]
-) -> tuple[Outcome, Plan | None, _Packed | None]:
+def _tried(build: Callable[..., Any], point: dict[str, Any]) -> tuple[Row, Plan | None]:
     try:
         with _entered(build(**point)) as built:
             step, args, work = _checked(built)
             plan = step.plan(*args)
             outcome = points.outcome_of(point, plan._record, plan.cost, work)
-            return (outcome, None, None) if outcome.error else (outcome, plan, _Packed(plan))
+            if outcome.error:
+                return Row(point, outcome.error), None
+            return Row(**vars(outcome), _packed=_Packed(plan)), plan
     except Exception as error:
         # Only text is kept, since a traceback holds all that its frames held.
         LOGGER.debug("sweep: a point raised", exc_info=True)
-        return Outcome(point, error=_reason(error)), None, None
+        return Row(point, _reason(error)), None
 
 
 def _entered(built: Any) -> contextlib.AbstractContextManager[Any]:

@@ -6,14 +6,15 @@ The compiler keeps no sharding for inner values, so the record lists only argume
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 from jax.sharding import Mesh
 
 from shardplan.audit.by_line import CostByLine
+from shardplan.explain.live import header_of
 from shardplan.program import Program
 from shardplan.record import schema
-from shardplan.record.fingerprint import release
 from shardplan.record.listing_tables import Numbers
 from shardplan.rules.signature import INPUT, OUTPUT
 from shardplan.sharding.axes import Tiling, local_size, mesh_axes
@@ -54,7 +55,7 @@ def record_of(
         rows.append(schema.Row(row, types[schema.ArrayType(str(dtype), shape, itemsize)], number))
     places = (schema.Place(program.locator.default, ""),)
     return schema.Record(
-        header=_header(program, mesh),
+        header=replace(header_of(program, mesh), name=f"{program.options.name} under jax.jit"),
         fingerprint="",
         hardware=program.hardware,
         cost=priced.cost,
@@ -71,20 +72,6 @@ def record_of(
             tuple(types), tuple(shardings), places, tuple(operations), tuple(rows)
         ),
         reasons=(schema.Reason(),) * len(rows),
-    )
-
-
-def _header(program: Program, mesh: Mesh) -> schema.Header:
-    return schema.Header(
-        name=f"{program.options.name} under jax.jit",
-        source=program.locator.default,
-        mesh=tuple(mesh.shape.items()),
-        explicit_axes=tuple(mesh.explicit_axes),
-        traced_without_mesh=False,
-        memory_limit=program.stated_limit,
-        block_reversed=False,
-        jax=jax.__version__,
-        shardplan=release(),
     )
 
 

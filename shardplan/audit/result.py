@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 from jax.sharding import Mesh, Sharding
@@ -32,10 +30,9 @@ from shardplan.planning.propagating import propagated
 from shardplan.planning.solution import Solution
 from shardplan.program import Program
 from shardplan.record.schema import Collective, Finding, Record
-from shardplan.report import page, terminal
-from shardplan.report.summary import Verdict
-from shardplan.report.text import Text, mesh_name
-from shardplan.report.values import Values
+from shardplan.report.summary import Verdict, fit, time_parts
+from shardplan.report.text import used_axes
+from shardplan.report.views import Views
 from shardplan.runtime.runner import Runner
 from shardplan.sharding.partition_spec import AnyMesh
 from shardplan.trace.arguments import Arguments
@@ -46,7 +43,7 @@ _NEVER_RUN = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_p
 """These options skip the optimisation of machine code, most of the CPU compiler's time."""
 
 
-class Audit:
+class Audit(Views):
     """What plain ``jax.jit`` compiles. Get one from ``sp.jit(fn).audit(*args)``.
 
     Collectives, FLOPs and memory are the compiler's. Times are predicted from them.
@@ -170,7 +167,7 @@ class Audit:
 
     def _verdict(self) -> Iterator[Verdict]:
         cost, program = self.cost, self._program
-        yield Verdict("Predicted time", format_seconds(cost.seconds), _parts(cost))
+        yield Verdict("Predicted time", format_seconds(cost.seconds), time_parts(cost))
         if (merged := self._plain.merged_seconds) < (1 - _LEAST_SHARE_SHOWN) * cost.seconds:
             detail = "if the backend merges equal collectives and sums; savings count from here"
             yield Verdict("At best", format_seconds(merged), detail)
@@ -179,8 +176,8 @@ class Audit:
         if not peak:
             yield Verdict("Compiled peak", "unknown", f"not reported {compiler}")
         elif program.target.limit_applies_on(self._mesh):
-            fits = "fits" if peak <= limit else f"DOES NOT FIT, by {format_bytes(peak - limit)}"
-            detail = f"{peak / limit:.0%} of {format_bytes(limit)} a device {compiler}: {fits}"
+            detail = f"{peak / limit:.0%} of {format_bytes(limit)} a device {compiler}"
+            detail += f": {fit(peak, limit)}"
             yield Verdict("Compiled peak", format_bytes(peak), detail, peak > limit)
         else:
             detail = f"{compiler}, which is no guide to {program.hardware.name}"
@@ -189,9 +186,9 @@ class Audit:
             yield Verdict("With sp.jit", "no plan", self._refusal, True)
             return
         ours, saved = self._planned.cost, saving(self._plain, self._planned)
-        sizes = [(name, size) for name, size in self._plan.mesh.shape.items() if size > 1]
-        where = "" if self._plan.mesh.shape == self._mesh.shape else f", on {mesh_name(sizes)}"
-        yield Verdict("With sp.jit", format_seconds(ours.seconds), _parts(ours) + where)
+        sizes = self._plan.mesh.shape
+        where = "" if sizes == self._mesh.shape else f", on {used_axes(sizes.items())}"
+        yield Verdict("With sp.jit", format_seconds(ours.seconds), time_parts(ours) + where)
         predicted = format_bytes(self._plan.cost.peak_memory)
         yield Verdict("Its peak", predicted, f"predicted for {program.hardware.name}")
         share = abs(saved) / cost.seconds if cost.seconds else 0.0
@@ -203,43 +200,9 @@ class Audit:
             topic, format_seconds(abs(saved)), detail, saved < 0 and share >= SHARE_OF_TIME
         )
 
-    def _rendered(self, full: bool = False) -> Any:
-        return terminal.render(self._record, full=full, verdict=list(self._verdict()))
-
-    def report(self, *, full: bool = False) -> str:
-        """The report as plain text. It is a screen or two, unless ``full``."""
-        return Text(terminal.plain(self._rendered(full)))
-
-    def show(self, *, full: bool = False) -> None:
-        """Print the report: in colour on a terminal, as plain text in a pipe."""
-        if sys.stdout.isatty():
-            terminal.Console().print(self._rendered(full))
-        else:
-            print(self.report(full=full))
-
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        return page.render(self._record, Values(self._record), list(self._verdict()))
-
-    def __str__(self) -> str:
-        return str(self.report())
-
     def __repr__(self) -> str:
         name = self._base_record.header.name
         return (
             f"<Audit of {name}: predicted {format_seconds(self.cost.seconds)}, "
             f"{format_bytes(self.cost.wire_bytes)} sent>"
         )
-
-    def __rich__(self) -> Any:
-        return self._rendered()
-
-    def _repr_html_(self) -> str:
-        return page.framed(self.to_html())
-
-
-def _parts(cost: Cost) -> str:
-    return (
-        f"compute {format_seconds(cost.compute_seconds)}, communication "
-        f"{format_seconds(cost.communication_seconds)} ({format_bytes(cost.wire_bytes)} sent)"
-    )

@@ -9,7 +9,6 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from shardplan.algorithms import Strategy
 from shardplan.hardware.description import Hardware, memory_model
 from shardplan.hardware.meshes import platform_of
 from shardplan.rules.signature import Tensor, elements_in_a_byte
@@ -133,7 +132,9 @@ class Compiler:
             along_rows = before[1:] == after[1:] or step.hop.kind == PERMUTE
             return ([], []) if along_rows else (step.ins, step.outs)
         if step.strategy is not None and step.op.signature.name == "dot_general":
-            return [step.ins[side] for side in _misordered(step.strategy)], []
+            shapes = step.strategy.local(0), step.strategy.local(1)
+            sides = _misordered_sides(step.op.signature.params["dimension_numbers"], shapes)
+            return [step.ins[side] for side in sides], []
         return [], []
 
 
@@ -158,11 +159,6 @@ def _misordered_sides(numbers: Any, shapes: tuple[Shape, Shape]) -> tuple[int, .
         if all(order != sorted(order) for order in long):
             sides.append(side)
     return tuple(sides)
-
-
-def _misordered(strategy: Strategy) -> tuple[int, ...]:
-    shapes = strategy.local(0), strategy.local(1)
-    return _misordered_sides(strategy.signature.params["dimension_numbers"], shapes)
 
 
 CPU = Compiler(

@@ -65,8 +65,7 @@ class Fusion:
                     deferred[value], shared[value] = alone, not alone
                 if not stored[value] and len(kernels) == len(op.outs) == 1:
                     (kernel[op],) = kernels
-        self.in_memory = _accesses(graph, ops, base, stored, kernel, read_through, widening)
-        """For each operation, which of its tensors it reads from or writes to memory."""
+        in_memory = _accesses(graph, ops, base, stored, kernel, read_through, widening)
         self.deferred = deferred
         """For each value, whether it need not be computed before its reader runs."""
         self.shared = shared
@@ -75,7 +74,7 @@ class Fusion:
         quantised = _quantised(graph, base, stored, kernel, widening)
         self.access = {
             op: interned(flags, from_arguments.get(op, ()), quantised.get(op, ()))
-            for op, flags in self.in_memory.items()
+            for op, flags in in_memory.items()
         }
 
 

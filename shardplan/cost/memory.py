@@ -22,6 +22,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardplan import compat
+from shardplan.graph.ir import Graph
 from shardplan.schedule.ir import Buffer, Step
 
 
@@ -102,3 +104,16 @@ def _overwritable(new: Allocation, overwritten: set[Allocation]) -> Allocation |
         if found is None or old.slot is new.destination:
             found = old
     return found
+
+
+def host_peak(graph: Graph, memory: Memory) -> int:
+    """The peak of one device's arrays on the host, from their lifetimes in ``memory``."""
+    changes = np.zeros(len(memory.timeline) + 2)
+    for each in memory.allocations:
+        value, tiling = each.buffer.value, each.buffer.tiling
+        is_on_host = not each.size and tiling and not compat.is_on_device(graph.avals[value])
+        if is_on_host and (each.is_argument or each.slot is None):
+            size = graph.tensors[value].packed_bytes(tiling)
+            changes[each.start] += size
+            changes[each.end + 1] -= size
+    return int(changes.cumsum().max())

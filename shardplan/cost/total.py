@@ -10,9 +10,8 @@ from shardplan.algorithms import Strategy
 from shardplan.cost.compilers import Compiler, compiler_for
 from shardplan.cost.compute import compute_seconds, copied, flops
 from shardplan.cost.fusion import Access, Fusion
-from shardplan.cost.host import host_peak
 from shardplan.cost.lifetimes import simulate
-from shardplan.cost.memory import Memory
+from shardplan.cost.memory import Memory, host_peak
 from shardplan.cost.overlap import Overlap, step_seconds
 from shardplan.graph.ir import Graph, Op
 from shardplan.hardware.description import Hardware

@@ -17,7 +17,7 @@ from shardplan.graph.naming import (
     written_as,
 )
 from shardplan.jaxprs.source import is_users
-from shardplan.planning.memory_kinds import kinds_at_peak, memory_by_kind
+from shardplan.planning.memory_kinds import kinds_at_peak, memory_by_kind, sites
 from shardplan.planning.naming import (
     described,
     helper_of,
@@ -28,7 +28,7 @@ from shardplan.planning.naming import (
 )
 from shardplan.planning.solution import Solution
 from shardplan.record.schema import Collective, Line, MemoryUse
-from shardplan.report.folding import shared_scope
+from shardplan.report.folding import grouped, shared_scope
 from shardplan.rules import TRAITS
 from shardplan.rules.signature import OUTPUT
 from shardplan.schedule.ir import Step
@@ -142,28 +142,14 @@ def memory_use(solution: Solution) -> MemoryUse:
 
 def lines(solution: Solution) -> tuple[Line, ...]:
     """List the cost of each source line, the most expensive first."""
-    first: dict[str, Op] = {}
-    totals: dict[str, list[float]] = {}
-    scopes: dict[str, set[str]] = {}
-    for item in solution.breakdown.items:
-        source = source_of(solution, item.op)
-        first.setdefault(source, item.op)
-        scopes.setdefault(source, set()).add(scope_of(solution, item.op))
-        total = totals.setdefault(source, [0.0, 0.0, 0.0])
-        total[0] += item.compute
-        total[1] += item.communication
-        total[2] += item.wire_bytes
-    found = [
-        Line(
-            source,
-            code_of(solution, first[source]),
-            compute,
-            sending,
-            sent,
-            scope=shared_scope(scopes[source]),
-        )
-        for source, (compute, sending, sent) in totals.items()
-    ]
+    found = []
+    groups = grouped(solution.breakdown.items, lambda item: source_of(solution, item.op))
+    for source, items in groups.items():
+        compute = sum((item.compute for item in items), 0.0)
+        sending = sum((item.communication for item in items), 0.0)
+        sent = sum((item.wire_bytes for item in items), 0.0)
+        scope = shared_scope(scope_of(solution, item.op) for item in items)
+        found.append(Line(source, code_of(solution, items[0].op), compute, sending, sent, scope))
     return tuple(sorted(found, key=lambda x: -x.compute_seconds - x.communication_seconds))
 
 
@@ -177,16 +163,10 @@ def code_of(solution: Solution, op: Op) -> str:
 
 
 def _files(op: Op) -> Iterator[str]:
-    eqns, call = [op.eqn], op.call
-    while call is not None:
-        eqns.append(call.eqn)
-        call = call.parent
+    eqns = (op.eqn, *(site.eqn for site in sites(op)))
     return (frame.file_name for eqn in eqns if eqn is not None for frame in compat.frames(eqn))
 
 
 def unknown_primitives(solution: Solution) -> tuple[str, ...]:
-    return tuple(
-        sorted(
-            {op.signature.name for op in solution.problem.graph.ops if has_no_rule(solution, op)}
-        )
-    )
+    ops = solution.problem.graph.ops
+    return tuple(sorted({op.signature.name for op in ops if has_no_rule(solution, op)}))

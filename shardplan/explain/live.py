@@ -15,13 +15,15 @@ from shardplan.explain import assumptions, costs
 from shardplan.explain.findings import find_waste, open_questions, with_searched_waste
 from shardplan.explain.listing import listing
 from shardplan.explain.reasons import reasons
-from shardplan.explain.rewrites import rewrites_of, variants_of
+from shardplan.explain.rewrites import rewrites_of
 from shardplan.hardware.description import Hardware
 from shardplan.planning.solution import Solution
+from shardplan.program import Program
 from shardplan.record import pytrees, schema
 from shardplan.record.fingerprint import fingerprint, release
 from shardplan.record.listing_tables import Numbering
 from shardplan.rewrite import Rewrites
+from shardplan.sharding.partition_spec import AnyMesh
 
 
 class LiveRecord(schema.Record):
@@ -54,22 +56,7 @@ class LiveRecord(schema.Record):
 
     @cached_property
     def header(self) -> schema.Header:
-        options, mesh = self._program.options, self._solution.mesh
-        return schema.Header(
-            name=options.name,
-            source=self._program.locator.default,
-            mesh=tuple(mesh.shape.items()),
-            explicit_axes=tuple(mesh.explicit_axes),
-            traced_without_mesh=self._program.traced_without_mesh,
-            memory_limit=self._program.stated_limit,
-            block_reversed=options.block_reversed,
-            jax=jax.__version__,
-            shardplan=release(),
-            compiler_options=tuple(sorted(self._program.compiler.stated.items())),
-            picked_sizes=self._program.picks_sizes,
-            together=self._program.together,
-            counts_all_scans=True,
-        )
+        return header_of(self._program, self._solution.mesh)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,7 +81,10 @@ class LiveRecord(schema.Record):
             is_as_saved = self._saved is not None and self._saved.cost == self.cost
             return self._saved.search if self._saved and is_as_saved else None
         others = [schema.RunnerUp(mesh, cost) for mesh, cost in self._solution.runners_up]
-        variants = variants_of(self._solution)
+        variants = tuple(
+            schema.Variant(rewrites.description, cost.seconds, cost.peak_memory)
+            for rewrites, cost in self._solution.variants
+        )
         return schema.Search(float(found.lower_bound), float(found.gap), tuple(others), variants)
 
     @cached_property
@@ -196,3 +186,21 @@ class LiveRecord(schema.Record):
     def reasons(self) -> tuple[schema.Reason, ...]:
         with collector_paused():
             return reasons(self._solution, self._numbering)
+
+
+def header_of(program: Program, mesh: AnyMesh) -> schema.Header:
+    return schema.Header(
+        name=program.options.name,
+        source=program.locator.default,
+        mesh=tuple(mesh.shape.items()),
+        explicit_axes=tuple(mesh.explicit_axes),
+        traced_without_mesh=program.traced_without_mesh,
+        memory_limit=program.stated_limit,
+        block_reversed=program.options.block_reversed,
+        jax=jax.__version__,
+        shardplan=release(),
+        compiler_options=tuple(sorted(program.compiler.stated.items())),
+        picked_sizes=program.picks_sizes,
+        together=program.together,
+        counts_all_scans=True,
+    )

@@ -16,7 +16,7 @@ from shardplan.jaxprs.walk import trips_of
 from shardplan.planning.memory_kinds import memory_by_kind, sites
 from shardplan.planning.naming import scope_of, source_of
 from shardplan.planning.solution import Solution
-from shardplan.record.schema import Rewrite, Variant
+from shardplan.record.schema import Rewrite
 from shardplan.report.folding import brief, grouped, shared_scope
 from shardplan.rewrite.parts import Candidate, Split, batch_candidates, chunk_candidates
 from shardplan.rewrite.pipeline import PIPELINE, layers_of
@@ -36,23 +36,15 @@ def rewrites_of(solution: Solution) -> tuple[Rewrite, ...]:
     return (*reader.pipeline(), *sorted(found, key=lambda rewrite: -rewrite.memory_saved))
 
 
-def variants_of(solution: Solution) -> tuple[Variant, ...]:
-    return tuple(
-        Variant(rewrites.description, cost.seconds, cost.peak_memory)
-        for rewrites, cost in solution.variants
-    )
-
-
 class _Reader:
     def __init__(self, solution: Solution) -> None:
         self.solution, self.program = solution, solution.program
         self.graph, self.rewrites = solution.problem.graph, solution.problem.rewrites
         cost = solution.breakdown.cost
-        exposed = (cost.seconds - cost.compute_seconds) / (cost.communication_seconds or 1)
+        self.exposed = (cost.seconds - cost.compute_seconds) / (cost.communication_seconds or 1)
         self.seconds: dict[Op, float] = defaultdict(float)
         for item in solution.breakdown.items:
-            self.seconds[item.op] += item.compute + exposed * item.communication
-        self.exposed = exposed
+            self.seconds[item.op] += item.compute + self.exposed * item.communication
 
     def _within(self, scope: str) -> list[Op]:
         locator = self.program.locator
@@ -176,21 +168,19 @@ class _Reader:
 
     def _repeated_seconds(self, split: Split, candidate: Candidate) -> float:
         """The time of what each part repeats: moving weights, adding gradients, further passes."""
-        schedule, network = (
-            self.solution.breakdown.schedule,
-            self.solution.problem.cost_model.network,
-        )
+        breakdown = self.solution.breakdown
+        network = breakdown.cost_model.network
         inside, weights, each_part = set(self._within(split.name)), self._weight_shapes(), 0.0
-        for step, block in schedule.steps():
+        for step, block in breakdown.schedule.steps():
             if step.op in inside and step.outs:
                 if self.graph.tensors[step.outs[0].value].shape not in weights:
                     continue
                 if step.hop is not None:
-                    sending = sum(map(network.seconds, self.solution.breakdown.transfers(step)))
+                    sending = sum(map(network.seconds, breakdown.transfers(step)))
                     each_part += self.exposed * block.trips * sending
                 elif TRAITS[step.op.signature.name].adds:
                     each_part += self.seconds[step.op]
-        passes = (1 - 1 / candidate.extra_flops) * self.solution.breakdown.cost.compute_seconds
+        passes = (1 - 1 / candidate.extra_flops) * breakdown.cost.compute_seconds
         return each_part * (1 - 1 / split.parts) + passes
 
 

@@ -104,12 +104,17 @@ def require_runnable(mesh: AnyMesh, name: str) -> Mesh:
     return mesh
 
 
+def _attached(mesh: AnyMesh | int) -> list[Any]:
+    """The devices of a mesh or a device count, or none if there are too few."""
+    if isinstance(mesh, Mesh):
+        return list(mesh.devices.flat)
+    return _first_devices(mesh) if isinstance(mesh, int) and mesh <= jax.device_count() else []
+
+
 def hardware_of(mesh: AnyMesh | int) -> Hardware:
     """That of the mesh's devices. If there are too few, that of more devices like them."""
-    if isinstance(mesh, Mesh):
-        return presets.for_devices(list(mesh.devices.flat))
-    if isinstance(mesh, int) and mesh <= jax.device_count():
-        return presets.for_devices(_first_devices(mesh))
+    if devices := _attached(mesh):
+        return presets.for_devices(devices)
     if abstract := getattr(mesh, "abstract_device", None):
         return presets.for_device_kind(abstract.device_kind)
     devices = jax.devices()
@@ -118,13 +123,8 @@ def hardware_of(mesh: AnyMesh | int) -> Hardware:
 
 def as_attached(hardware: Hardware, mesh: AnyMesh | int) -> Hardware:
     """``hardware``, unless it is the bare preset of the mesh's own devices, which know more."""
-    if isinstance(mesh, int) and mesh <= jax.device_count():
-        devices = _first_devices(mesh)
-    elif isinstance(mesh, Mesh):
-        devices = list(mesh.devices.flat)
-    else:
-        return hardware
-    is_theirs = hardware is presets.for_device_kind(devices[0].device_kind)
+    devices = _attached(mesh)
+    is_theirs = devices and hardware is presets.for_device_kind(devices[0].device_kind)
     return presets.for_devices(devices) if is_theirs else hardware
 
 

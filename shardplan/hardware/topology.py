@@ -20,6 +20,7 @@ from shardplan import compat
 from shardplan.hardware.description import Hardware, domain_size
 from shardplan.sharding.axes import Axes
 from shardplan.sharding.partition_spec import AnyMesh
+from shardplan.units import divisors
 
 
 class Spread(NamedTuple):
@@ -125,20 +126,11 @@ def torus_shape(hardware: Hardware, chips: int) -> tuple[int, ...]:
     if isinstance(hardware.torus, tuple) and math.prod(hardware.torus) == chips:
         return hardware.torus
     shape = [1] * _dimensions(hardware)
-    for prime in reversed(prime_factors(chips)):
+    while chips > 1:
+        prime = max(n for n in divisors(chips) if len(divisors(n)) == 2)
         shape[shape.index(min(shape))] *= prime
+        chips //= prime
     return tuple(sorted(shape))
-
-
-def prime_factors(n: int) -> list[int]:
-    factors, prime = [], 2
-    while n > 1:
-        prime = prime if prime * prime <= n else n
-        while n % prime == 0:
-            factors.append(prime)
-            n //= prime
-        prime += 1
-    return factors
 
 
 def _groups(mesh: Axes, axes: Axes) -> np.ndarray:

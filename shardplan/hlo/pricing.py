@@ -104,5 +104,5 @@ def _flop_rate(instruction: Instruction, hardware: Hardware) -> float:
     named = instruction.attributes.get("operand_precision", "").upper()
     precision = tuple(each for each in lax.Precision if each.name in named) or None
     is_tuned = instruction.opcode in ("dot", "convolution") or bool(library_flops(instruction))
-    dtype = max(arrays, key=lambda array: array.nbytes).jax_dtype
+    dtype = max(arrays or instruction.arrays, key=lambda array: array.nbytes).jax_dtype
     return flop_rate(hardware, dtype, precision, is_tuned, sizes)

@@ -11,7 +11,7 @@ from shardplan.cost.total import Cost
 from shardplan.record.schema import Record
 from shardplan.report import summary
 from shardplan.report.export import comment, rewrites_left_out
-from shardplan.report.text import Text, literal, mesh_name
+from shardplan.report.text import Text, axes_source, literal, used_axes
 from shardplan.units import format_bytes, format_seconds
 
 MeshAxes = str | Sequence[str] | None
@@ -61,8 +61,7 @@ class LogicalRules:
 def _source(entry: MeshAxes) -> str:
     if entry is PartitionSpec.UNCONSTRAINED:
         return "jax.sharding.PartitionSpec.UNCONSTRAINED"
-    axes = list(map(literal, axes_of(entry)))
-    return f"({', '.join(axes)})" if len(axes) > 1 else axes[0] if axes else "None"
+    return axes_source(axes_of(entry))
 
 
 def _changes(present: Sequence[Rule], rules: Sequence[Rule]) -> str:
@@ -77,7 +76,7 @@ def _changes(present: Sequence[Rule], rules: Sequence[Rule]) -> str:
 
 
 def _comments(cost: Cost, plan: Record, held: Sequence[str], unruled: Sequence[str]) -> str:
-    mesh = mesh_name((name, size) for name, size in plan.header.mesh if size > 1) or "one device"
+    mesh = used_axes(plan.header.mesh) or "one device"
     text = comment(f"The rules nearest to the plan of {plan.header.name}, on {mesh}.")
     text += f"#\n# {'predicted':<11} {'time':>11} {'peak':>11} {'sent':>11}\n"
     for label, each in (("the plan", plan.cost), ("these rules", cost)):

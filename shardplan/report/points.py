@@ -21,7 +21,7 @@ from shardplan.hardware.description import Hardware
 from shardplan.record.schema import Record, Sizes
 from shardplan.report import summary
 from shardplan.report.caveats import caveats
-from shardplan.report.text import mesh_name, plural, printable
+from shardplan.report.text import mesh_name, plural, printable, used_axes
 from shardplan.units import format_bytes, format_seconds
 
 _LONGEST_REASON = 160
@@ -29,14 +29,16 @@ _NOT_TEXT = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]|\s*\.?\d[\d
 """What a spreadsheet would take for a formula, a number or a date."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcome:
     """What came of one point. One with an ``error`` has no figures."""
 
     point: dict[str, Any]
     error: str | None = None
+    """Why the point has no plan, as text."""
     cost: Cost | None = None
     throughput: float | None = None
+    """The point's work in a predicted second, if ``build`` gave its work."""
     mfu: float | None = None
     mesh: Sizes = ()
     hardware: str = ""
@@ -117,7 +119,7 @@ def _figures(outcome: Outcome, has_rate: bool) -> list[str]:
     if outcome.cost is None:
         return []
     rate = ["" if outcome.throughput is None else _rate(outcome.throughput)] if has_rate else []
-    mesh = mesh_name((name, size) for name, size in outcome.mesh if size > 1)
+    mesh = used_axes(outcome.mesh)
     return [
         *rate,
         format_seconds(outcome.cost.seconds),

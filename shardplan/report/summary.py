@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardplan.cost.total import Cost
-from shardplan.record.schema import BoundaryArray, Record, Rewrite, Sizes
+from shardplan.record.schema import BoundaryArray, Record, Rewrite, Search, Together
 from shardplan.report.caveats import is_upper_bound
 from shardplan.report.folding import brief, fold_paths, grouped
-from shardplan.report.text import kinds_line, mesh_name, plural, spec_source
+from shardplan.report.text import kinds_line, plural, spec_source, used_axes
+from shardplan.rewrite.pipeline import Pipeline
 from shardplan.units import format_bytes, format_seconds, type_name
 
 _MOST_RUNNERS_UP = 3
@@ -39,12 +40,8 @@ class PortRow(NamedTuple):
 def title(record: Record) -> str:
     count = math.prod(size for _, size in record.header.mesh)
     name, devices = record.header.name, plural(count, f"{record.hardware.name} device")
-    mesh = _used_axes(record.header.mesh)
+    mesh = used_axes(record.header.mesh)
     return f"{name} on {mesh} ({devices})" if mesh else f"{name} on {devices}"
-
-
-def _used_axes(sizes: Sizes) -> str:
-    return mesh_name((name, size) for name, size in sizes if size > 1)
 
 
 def memory_limit(record: Record) -> float:
@@ -53,52 +50,53 @@ def memory_limit(record: Record) -> float:
     return max(1, (record.header.memory_limit or record.hardware.memory) - held)
 
 
-def verdict(record: Record) -> list[Verdict]:
-    """The report's main figures. All are predicted, for one device and one call."""
-    cost, limit = record.cost, memory_limit(record)
-    time = f"compute {format_seconds(cost.compute_seconds)}, "
-    if record.collectives:
-        time += (
-            f"communication {format_seconds(cost.communication_seconds)} "
-            f"({format_bytes(cost.wire_bytes)} sent)"
-        )
-    else:
-        time += "no communication"
-    over = cost.peak_memory > limit
-    memory = f"{cost.peak_memory / limit:.0%} of {format_bytes(limit)} a device: " + (
-        f"DOES NOT FIT, by {format_bytes(cost.peak_memory - limit)}" if over else "fits"
+def time_parts(cost: Cost) -> str:
+    return (
+        f"compute {format_seconds(cost.compute_seconds)}, communication "
+        f"{format_seconds(cost.communication_seconds)} ({format_bytes(cost.wire_bytes)} sent)"
     )
-    if record.compiler:
-        memory += f" ({record.compiler.upper()} memory model)"
-    at_most = "at most " if is_upper_bound(record) else ""
-    return [
-        Verdict("Predicted time", at_most + format_seconds(cost.seconds), time),
-        Verdict("Predicted peak", format_bytes(cost.peak_memory), memory, over),
-        *_memory_kinds(record),
-        *_pipeline(record),
-        *_together(record),
-        *_mfu(record),
-        *_search(record),
-    ]
 
 
-def _memory_kinds(record: Record) -> list[Verdict]:
-    """The rows on what is in memory, for a step that has a backward pass or uses the host."""
-    kinds, on_host, rows = record.memory.kinds, record.cost.host_memory, []
+def fit(peak: float, limit: float) -> str:
+    return "fits" if peak <= limit else f"DOES NOT FIT, by {format_bytes(peak - limit)}"
+
+
+def verdict(record: Record) -> Iterator[Verdict]:
+    """The report's main figures. All are predicted, for one device and one call."""
+    cost, at_most = record.cost, "at most " if is_upper_bound(record) else ""
+    alone = f"compute {format_seconds(cost.compute_seconds)}, no communication"
+    parts = time_parts(cost) if record.collectives else alone
+    yield Verdict("Predicted time", at_most + format_seconds(cost.seconds), parts)
+    yield from _memory(record)
+    if pipeline := record.rewrites.pipeline:
+        yield _pipeline(record, pipeline)
+    if (together := record.header.together) and together.others:
+        yield _together(together)
+    if record.mfu:
+        figure = f"{record.mfu:.1%}" if record.mfu >= 0.001 else "<0.1%"
+        detail = "of peak FLOP/s, without recomputed or repeated work"
+        yield Verdict("Predicted MFU", figure, detail)
+    if record.search:
+        yield from _search(record, record.search)
+
+
+def _memory(record: Record) -> Iterator[Verdict]:
+    """The peak, and what is in memory if the step has a backward pass or uses the host."""
+    peak, limit, kinds = record.cost.peak_memory, memory_limit(record), record.memory.kinds
+    model = f" ({record.compiler.upper()} memory model)" if record.compiler else ""
+    detail = f"{peak / limit:.0%} of {format_bytes(limit)} a device: {fit(peak, limit)}{model}"
+    yield Verdict("Predicted peak", format_bytes(peak), detail, peak > limit)
     if kinds and (kinds.gradients or kinds.activations):
-        rows.append(Verdict("At that peak", "", kinds_line(kinds)))
-    if on_host:
-        limit = record.hardware.host_memory
-        over = limit is not None and on_host > limit
-        detail = f"of {format_bytes(limit)} for each device" if limit else "for each device"
-        rows.append(Verdict("On the host", format_bytes(on_host), detail, over))
-    return rows
+        yield Verdict("At that peak", "", kinds_line(kinds))
+    if on_host := record.cost.host_memory:
+        most = record.hardware.host_memory
+        over = most is not None and on_host > most
+        detail = f"of {format_bytes(most)} for each device" if most else "for each device"
+        yield Verdict("On the host", format_bytes(on_host), detail, over)
 
 
-def _pipeline(record: Record) -> list[Verdict]:
-    """The row that describes a pipeline, if there is one. All stages need the same memory."""
-    if (pipeline := record.rewrites.pipeline) is None:
-        return []
+def _pipeline(record: Record, pipeline: Pipeline) -> Verdict:
+    """The row that describes a pipeline. All stages need the same memory."""
     devices = math.prod(size for _, size in record.header.mesh) // pipeline.stages
     detail = (
         f"along {pipeline.axis}, with {pipeline.microbatches} microbatches and "
@@ -106,18 +104,15 @@ def _pipeline(record: Record) -> list[Verdict]:
         f"a stage peaks at {format_bytes(devices * record.cost.peak_memory)} of memory on its "
         f"{plural(devices, 'device')}"
     )
-    return [Verdict("Pipeline", f"{pipeline.stages} stages", detail)]
+    return Verdict("Pipeline", f"{pipeline.stages} stages", detail)
 
 
-def _together(record: Record) -> list[Verdict]:
-    together = record.header.together
-    if together is None or not together.others:
-        return []
+def _together(together: Together) -> Verdict:
     others = ", ".join(dict.fromkeys(together.others))
     if not together.held:
-        return [Verdict("Planned with", "", others)]
+        return Verdict("Planned with", "", others)
     detail = f"{others}: that much of other steps' arrays comes off the memory limit"
-    return [Verdict("Planned with", format_bytes(together.held), detail)]
+    return Verdict("Planned with", format_bytes(together.held), detail)
 
 
 def main_rewrites(record: Record, most: int) -> list[Rewrite]:
@@ -127,21 +122,12 @@ def main_rewrites(record: Record, most: int) -> list[Rewrite]:
     return [each for each in record.changes if each in chosen]
 
 
-def _mfu(record: Record) -> list[Verdict]:
-    if not record.mfu:
-        return []
-    figure = f"{record.mfu:.1%}" if record.mfu >= 0.001 else "<0.1%"
-    return [Verdict("Predicted MFU", figure, "of peak FLOP/s, without recomputed or repeated work")]
-
-
-def _search(record: Record) -> list[Verdict]:
-    if record.search is None:
-        return []
-    bound = f"above the lower bound of {format_seconds(record.search.lower_bound)}"
-    rows = [Verdict("Search gap", f"{record.search.gap:z.1%}", bound)]
-    costs, meshes = [record.cost], {_used_axes(record.header.mesh)}
-    for other in record.search.runners_up:
-        mesh, cost = _used_axes(other.sizes), other.cost
+def _search(record: Record, search: Search) -> list[Verdict]:
+    bound = f"above the lower bound of {format_seconds(search.lower_bound)}"
+    rows = [Verdict("Search gap", f"{search.gap:z.1%}", bound)]
+    costs, meshes = [record.cost], {used_axes(record.header.mesh)}
+    for other in search.runners_up:
+        mesh, cost = used_axes(other.sizes), other.cost
         if mesh in meshes or (cost and any(_is_same_plan(cost, seen) for seen in costs)):
             continue
         meshes.add(mesh)

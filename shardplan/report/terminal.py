@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -28,19 +28,16 @@ _TIGHT = 0.8
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def render(
-    record: Record, *, full: bool = False, verdict: Sequence[Verdict] = ()
-) -> RenderableType:
-    """Render the whole report. A ``verdict`` replaces the plan's own, as in an audit."""
+def render(record: Record, verdict: Iterable[Verdict], full: bool) -> RenderableType:
     sections = (_findings, _rewrites, _shardings, _collectives, _peak)
-    top = _verdict(record, verdict or summary.verdict(record))
+    top = _verdict(record, verdict)
     return Group(*top, *(part for section in sections for part in section(record, full)))
 
 
-def plain(renderable: RenderableType, width: int = PLAIN_WIDTH) -> str:
+def plain(renderable: RenderableType) -> str:
     output = io.StringIO()
     console = Console(
-        file=output, width=width, force_terminal=False, force_jupyter=False, color_system=None
+        file=output, width=PLAIN_WIDTH, force_terminal=False, force_jupyter=False, color_system=None
     )
     console.print(renderable)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
@@ -74,7 +71,7 @@ def _rest(shown: Sequence[object], rows: Sequence[object], detail: str) -> Itera
         yield Text(f"  and {len(rows) - len(shown)} more{detail}; see report(full=True)", "dim")
 
 
-def _verdict(record: Record, rows: Sequence[Verdict]) -> Iterator[RenderableType]:
+def _verdict(record: Record, rows: Iterable[Verdict]) -> Iterator[RenderableType]:
     yield _text(summary.title(record), "bold")
     table = _table("<>~")
     for topic, figure, detail, is_bad in rows:

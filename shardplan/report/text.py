@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardplan.record.schema import Finding, MemoryKinds, Spec
 from shardplan.units import format_bytes, format_seconds
@@ -26,6 +26,10 @@ def mesh_name(sizes: Iterable[tuple[str, int]]) -> str:
     return " x ".join(f"{name}={size}" for name, size in sizes)
 
 
+def used_axes(sizes: Iterable[tuple[str, int]]) -> str:
+    return mesh_name((name, size) for name, size in sizes if size > 1)
+
+
 def printable(text: str) -> str:
     """Escape the line breaks and control characters in ``text``."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -37,16 +41,15 @@ def literal(key: str | int) -> str:
     return json.dumps(key, ensure_ascii=False) if text.isprintable() else ascii(key)
 
 
+def axes_source(names: Sequence[str]) -> str:
+    """Python source for the mesh axes of one dimension."""
+    listed = ", ".join(map(literal, names))
+    return f"({listed})" if len(names) > 1 else listed or "None"
+
+
 def spec_source(spec: Spec) -> str:
     """Python source for a ``PartitionSpec``, as ``P(None, ("a", "b"))``."""
-    entries = [
-        f"({', '.join(map(literal, names))})"
-        if len(names) > 1
-        else literal(names[0])
-        if names
-        else "None"
-        for names in spec
-    ]
+    entries = list(map(axes_source, spec))
     while entries and entries[-1] == "None":
         entries.pop()
     return f"P({', '.join(entries)})"

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from shardplan.errors import ShardplanError
 from shardplan.record.listing_tables import sharding_reader
-from shardplan.record.schema import Cause, Operation, Record
+from shardplan.record.schema import Record
 from shardplan.report.folding import grouped
 from shardplan.report.text import Text, literal, plural
 from shardplan.rules.signature import CONSTANT, CONSTRAINT, INPUT, OUTPUT
@@ -127,21 +127,15 @@ class Values:
             ]
         return Text("\n".join(lines))
 
-    def _maker(self, row: int) -> Operation:
-        return self._listing.operations[self._listing.values[row].operation]
-
     def _site(self, operation: int) -> str:
         op = self._listing.operations[operation]
         return f"{op.name.partition(':')[0]} at {self._listing.places[op.place].source}"
-
-    def _cause(self, row: int, axis: str) -> Cause | None:
-        return next((c for c in self._record.reasons[row].causes if c.axis == axis), None)
 
     def _chain(self, row: int, axis: str) -> tuple[tuple[int, int], ...]:
         """Rows from the first that has ``axis`` to this one, each with the operation before it."""
         steps: dict[int, int] = {}
         while row not in steps:
-            cause = self._cause(row, axis)
+            cause = next((c for c in self._record.reasons[row].causes if c.axis == axis), None)
             steps[row] = -1 if cause is None else cause.operation
             row = row if cause is None else cause.origin
         return tuple(reversed(steps.items()))
@@ -170,7 +164,7 @@ class Values:
         return [f"{heading}:", *steps]
 
     def _pin(self, row: int) -> str | None:
-        op, value = self._maker(row), self.rows[row]
+        op, value = self._listing.operations[self._listing.values[row].operation], self.rows[row]
         if op.pin is None:
             return None
         pin = self._listing.shardings[op.pin]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -20,6 +18,7 @@ from shardplan.hardware import meshes
 from shardplan.hlo import dump
 from shardplan.hlo.timeline import CompiledTime, timeline
 from shardplan.record.schema import Record
+from shardplan.report import terminal
 from shardplan.report.text import plural
 from shardplan.runtime.runner import Runner
 from shardplan.trace.arguments import Arguments
@@ -210,7 +209,5 @@ def _table(labels: Sequence[str], figures: Sequence[str], rows: Sequence[Sequenc
     )
     for row in rows[:_MOST_ROWS]:
         table.add_row(*map(Text, row))
-    out = io.StringIO()
-    Console(file=out, width=100, color_system=None, force_jupyter=False).print(table)
     more = [f"and {len(rows) - _MOST_ROWS:,} more"] if len(rows) > _MOST_ROWS else []
-    return "\n".join([*map(str.rstrip, out.getvalue().splitlines()), *more])
+    return "\n".join([terminal.plain(table), *more])

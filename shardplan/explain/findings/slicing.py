@@ -144,7 +144,9 @@ def split_across_shards(analysis: WasteAnalysis) -> Iterator[Finding]:
         return step.op if step.op in cuts else made.get(step.ins[0].value) if step.hop else None
 
     crossing = analysis.moves(lambda move: cut_behind(move) and not move.step.ins[0].partial)
-    for op, moves in _by_line_of(analysis, grouped(crossing, cut_behind)):
+    behind = grouped(crossing, cut_behind)
+    for ops in grouped(filter(None, behind), analysis.source).values():
+        op, moves = ops[0], [move for each in ops for move in behind[each]]
         joins = op.signature.name == "concatenate"
         whole = op.outs[0] if joins else op.ins[0]
         analysis.blame(moves)
@@ -157,13 +159,6 @@ def split_across_shards(analysis: WasteAnalysis) -> Iterator[Finding]:
             "Keep the parts as separate arrays, or stack them on a dimension of their own.",
             analysis.ceiling(moves),
         )
-
-
-def _by_line_of(
-    analysis: WasteAnalysis, moves: dict[Op | None, list[StepTraffic]]
-) -> Iterator[tuple[Op, list[StepTraffic]]]:
-    for ops in grouped(filter(None, moves), analysis.source).values():
-        yield ops[0], [move for op in ops for move in moves[op]]
 
 
 def _cut_dimension(analysis: WasteAnalysis, op: Op) -> int | None:

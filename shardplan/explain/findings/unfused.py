@@ -155,7 +155,7 @@ def _spills(analysis: WasteAnalysis, origins: dict[int, Op]) -> Iterator[_Spill]
         spare[item.op] += max(0, item.compute - item.flops / rate)
     for op, seconds in spare.items():
         values = [graph.root[value] for value in op.ins + op.outs]
-        stored = problem.cost_model.fusion.in_memory.get(op, ())
+        stored = problem.cost_model.fusion.access[op].stored if op.control is None else ()
         is_product = TRAITS[op.signature.name].contraction
         moved = [v for v, flag in zip(values, stored) if v in origins and (flag or is_product)]
         if moved:

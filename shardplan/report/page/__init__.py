@@ -5,12 +5,11 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
-import html
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -18,15 +17,17 @@ from shardplan.record.schema import Record, Variant
 from shardplan.report import summary
 from shardplan.report.caveats import caveats
 from shardplan.report.folding import fold_collectives, fold_live, grouped
-from shardplan.report.page.timetable import boxes
 from shardplan.report.text import saving
 from shardplan.report.values import Value, Values
+from shardplan.rewrite.pipeline import Pipeline
 from shardplan.sharding.axes import local_size
 from shardplan.units import format_bytes, format_seconds, type_name
 
 _MOST_ROWS = 2000
 """The table of values shows this many of the largest, after equal ones are folded."""
 _MOST_LINES, _MOST_AT_PEAK, _MOST_COLLECTIVES = 12, 8, 500
+_MOST_CELLS = 3000
+"""In a larger schedule, each box shows a group of microbatches that go round together."""
 
 
 @functools.cache
@@ -43,14 +44,14 @@ def _template() -> jinja2.Template:
     return environment.from_string(_asset("page.html"))
 
 
-def render(record: Record, values: Values, verdict: Sequence[summary.Verdict] = ()) -> str:
+def render(record: Record, values: Values, verdict: Iterable[summary.Verdict]) -> str:
     rows, script = _rows(record, values), _asset("page.js")
     kept = sorted(rows, key=lambda row: -row["bytes"])[:_MOST_ROWS]
     collectives, timeline = fold_collectives(record.collectives), record.memory.timeline
     findings, questions = record.findings_at_hand()
     return _template().render(
         title=summary.title(record),
-        verdict=verdict or summary.verdict(record),
+        verdict=verdict,
         caveats=caveats(record),
         findings=findings,
         unsearched=summary.unsearched(questions) if questions else "",
@@ -59,7 +60,7 @@ def render(record: Record, values: Values, verdict: Sequence[summary.Verdict] = 
         saved=fold_live(record.memory.saved)[:_MOST_AT_PEAK],
         tradeoff=_tradeoff_chart(record),
         pipeline=record.rewrites.pipeline,
-        boxes=boxes,
+        boxes=_boxes,
         lines=record.lines[:_MOST_LINES],
         memory=_memory_chart(timeline, summary.memory_limit(record)) if timeline else None,
         peak=record.cost.peak_memory,
@@ -74,14 +75,6 @@ def render(record: Record, values: Values, verdict: Sequence[summary.Verdict] = 
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
-
-
-def framed(page: str) -> str:
-    """Wrap a page in a frame, which keeps its styles and script apart from a notebook's."""
-    return (
-        f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts" title="shardplan report" '
-        'style="width: 100%; height: 760px; border: 0"></iframe>'
     )
 
 
@@ -157,3 +150,30 @@ def _tradeoff_chart(record: Record) -> dict[str, Any] | None:
         "slowest": slowest,
         "right": right,
     }
+
+
+class _Box(NamedTuple):
+    tick: int
+    ticks: int
+    stage: int
+    colour: str
+    title: str
+
+
+def _boxes(pipeline: Pipeline) -> list[_Box]:
+    """Lay out a pipeline's schedule, with a row for each stage and a column for each tick.
+
+    The hue tells the microbatch, and later repeats are darker.
+    """
+    stages, count, repeats = pipeline.stages, pipeline.microbatches, pipeline.repeats
+    group = stages if stages * count * repeats > _MOST_CELLS else 1
+    starts, found = pipeline.tick_of(), []
+    for stage in range(stages):
+        for repeat in range(repeats):
+            for first in range(0, count, group):
+                width = min(group, count - first)
+                which = f"es {first + 1} to {first + width}" if width > 1 else f" {first + 1}"
+                colour = f"hsl({210 + 300 * first // count} 65% {72 - 36 * repeat // repeats}%)"
+                title = f"stage {stage + 1}: microbatch{which}, repeat {repeat + 1}"
+                found.append(_Box(int(starts[stage, repeat, first]), width, stage, colour, title))
+    return found
