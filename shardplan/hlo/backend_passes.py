@@ -48,7 +48,8 @@ def simplified(computation: Computation, *, merges_collectives: bool = True) -> 
         return made[body.root]
 
     root = inline(computation, None)
-    return Computation.pruned(computation.name, list(first.values()), root, ())
+    effects = set(filter(root.module.has_effect, first.values()))
+    return Computation.pruned(computation.name, list(first.values()), root, effects)
 
 
 def _key(each: Instruction) -> object:

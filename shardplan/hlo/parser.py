@@ -181,14 +181,14 @@ class Module:
                 known[key] = Instruction(self, key, opcode, arrays, operands, inside, tail)
                 root = known[key] if is_root else root
         root = root or known[next(reversed(known))]
-        effects = set(filter(self._has_effect, known.values()))
+        effects = set(filter(self.has_effect, known.values()))
         parameters = {each for each in known.values() if each.opcode == "parameter"}
         computation = Computation.pruned(name, list(known.values()), root, effects | parameters)
         if effects:
             self._effectful.add(computation)
         return computation
 
-    def _has_effect(self, instruction: Instruction) -> bool:
+    def has_effect(self, instruction: Instruction) -> bool:
         return (
             instruction.opcode in _EFFECTS
             or "custom_call_has_side_effect=true" in instruction.tail

@@ -196,3 +196,16 @@ def test_kernels_and_collectives_that_the_cpu_lacks(product):
 def test_too_few_devices_are_refused_with_the_fix():
     with pytest.raises(sp.ShardplanError, match=r'Cannot audit poor.*"jax_num_cpu_devices", 64'):
         step_of(poor, mesh={"x": 64}).audit(*ARGS)
+
+
+def test_what_only_a_callback_reads_is_priced():
+    def logged(w, x):
+        def body(x, _):
+            jax.debug.callback(lambda _: None, jnp.sum(x @ w))
+            return x + 1, None
+
+        return lax.scan(body, x, length=5)[0]
+
+    audit = step_of(logged, in_shardings=PINS).audit(*ARGS)
+    assert [(each.kind, each.count) for each in audit.collectives] == [("all-reduce", 5)]
+    assert audit.cost.flops == 5 * 2 * 1024 * 64 * 64 / 8

@@ -7,8 +7,11 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardplan as sp
+from shardplan.cost.compilers import GPU
+from shardplan.hardware.network import Network
 from shardplan.hlo import dump, flop_counts
 from shardplan.hlo.parser import Module
+from shardplan.hlo.pricing import Pricer
 from tests.helpers import shaped
 
 CONVOLUTION = "window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_o01i->b01f"
@@ -87,3 +90,12 @@ def test_an_audit_prices_cudnn_attention_at_the_rate_of_a_product(monkeypatch):
     step = sp.jit(jnp.sin, mesh={"x": 2}, in_shardings=P("x"), hardware=chip)
     cost = step.audit(shaped(8)).cost
     assert cost.seconds == pytest.approx(flops(text) / 0.5e9) and cost.flops == flops(text) > 0
+
+
+def test_a_kernel_without_operands_is_priced_by_the_flops_that_it_states():
+    text = """ENTRY %main () -> f32[8] {
+      ROOT %k = f32[8] custom-call(), custom_call_target="k", backend_config={"flops": 2000}
+}"""
+    network = Network(sp.Hardware(1e3, 2**30, 1e9, 1e9, 0), ())
+    (price,) = Pricer((), network, GPU, lambda _: None, False).prices(Module(text).entry)
+    assert (price.flops, price.compute) == (2000, 2)
