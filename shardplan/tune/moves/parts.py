@@ -35,12 +35,13 @@ def microbatches(tuner: Tuner, trial: Trial) -> Iterator[Config]:
 def _more_microbatches(tuner: Tuner, trial: Trial, most_regions: int) -> Iterator[Config]:
     objective, start = tuner.objective, trial.config.with_(recomputes=True, chunked_regions=0)
     counts = [n for n in tuner.microbatch_counts(start) if n > start.microbatches]
-    ceiling = objective.limit
+    ceiling, whole = objective.limit, None
     if counts and objective.fits(trial):  # they must free memory, which accumulators can undo
-        whole = tuner.estimate(trial.config.with_(chunked_regions=0)).peak
-        ceiling = min(objective.budget, whole - thresholds.LEAST_GAIN * objective.budget)
+        unchunked = tuner.estimate(trial.config.with_(chunked_regions=0))
+        whole = _Point(start.microbatches, *unchunked)
+        ceiling = min(objective.budget, whole.peak - thresholds.LEAST_GAIN * objective.budget)
     last, fewest = trial, 0.0
-    for config in _estimated(tuner, start, counts, ceiling):
+    for config in _estimated(tuner, start, counts, ceiling, whole):
         if config.microbatches < min(fewest, counts[-1]) or config.chunked_regions > most_regions:
             continue
         if tuner.estimate(config).peak > ceiling:
@@ -85,17 +86,24 @@ def _fewest_parts(before: _Point | None, last: _Point, ceiling: float) -> float:
     points show how much more is. Shards make that rough, so twice as much is taken to shrink.
     """
     fixed = last.arguments
-    if before is not None and before.parts > 1:  # one part needs no accumulators
+    if before is not None and before.parts > 1:
         shrinking = (before.peak - last.peak) * before.parts / (last.parts - before.parts)
         fixed = max(fixed, last.peak - 2 * shrinking)
+    elif before is not None:  # one part has no accumulators, so it only bounds what can shrink
+        fixed = max(fixed, last.peak - (before.peak - before.arguments) / last.parts)
     return last.parts * (last.peak - fixed) / (ceiling - fixed) if fixed < ceiling else math.inf
 
 
-def _estimated(tuner: Tuner, config: Config, counts: list[int], ceiling: float) -> Iterator[Config]:
-    """``config`` in each number of parts that might be under ``ceiling``, and in the most."""
-    before, fewest = None, 0.0
+def _estimated(
+    tuner: Tuner, config: Config, counts: list[int], ceiling: float, before: _Point | None = None
+) -> Iterator[Config]:
+    """``config`` in each number of parts that might be under ``ceiling``.
+
+    If that is the limit, the most parts come too, so that a refusal has the smallest plan.
+    """
+    fewest = 0.0
     for count in counts:
-        if count >= min(fewest, counts[-1]):
+        if count >= fewest or (count == counts[-1] and ceiling == tuner.objective.limit):
             found = _in_enough_chunks(tuner, config.with_(microbatches=count), ceiling)
             yield found
             last = _Point(count, *tuner.estimate(found))
