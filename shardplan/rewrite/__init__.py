@@ -41,7 +41,8 @@ class Rewrites:
     def description(self) -> str:
         words = [f"a pipeline of {self.pipeline}"] if self.pipeline else []
         if self.microbatches:
-            words.append(f"{self.microbatches.parts} microbatches")
+            unit = "rounds" if self.pipeline else "microbatches"
+            words.append(f"{self.microbatches.parts} {unit}")
         if self.residuals:
             kept = max(len(choice.saved + choice.offloaded) for choice in self.residuals)
             saved = f"{kept} value{'s' * (kept != 1)} saved a layer"

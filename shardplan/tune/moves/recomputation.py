@@ -45,7 +45,7 @@ def recomputation(tuner: Tuner, trial: Trial) -> Iterator[Config]:
     held = breakdown.memory.peak - breakdown.memory.timeline[0]
     traffic = 2 * held / tuner.objective.hardware.memory_bandwidth
     least = thresholds.REWRITE_GAIN if held > free_memory(breakdown) else thresholds.CLEAR_GAIN
-    saves_traffic = traffic > least * trial.cost.seconds
+    saves_traffic = variants.has_backward_pass and traffic > least * trial.cost.seconds
     may_gain = variants.ignores_checkpoints or (saves_traffic and not variants.has_checkpoints)
     if may_gain or tuner.objective.wants_memory(trial):
         yield (config := in_enough_parts(tuner, trial.config, tuner.objective.budget))
