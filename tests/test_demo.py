@@ -2,6 +2,9 @@ import re
 import subprocess
 import sys
 
+# The demo exits if nnx does not import, which would end the whole run.
+import flax.nnx  # noqa: F401
+
 from shardplan import demo
 
 

@@ -28,6 +28,8 @@ STAGE = "stage"
 
 _MOST_A_STAGE = 16
 """Microbatches. With so many the bubble is under 6% even without repeats."""
+_MOST_MICROBATCHES = 2**14
+"""The timetable has a row for each, so planning takes memory in proportion to their number."""
 _WIDEST_AXIS = 8
 """A stage gets two axes if it has more devices than this, or than the fast links join."""
 _PASSES_OVER_WEIGHTS = 5
@@ -77,14 +79,24 @@ def ranked_layouts(program: Program, mesh: AnyMesh | int, axis: str | None = Non
     return sorted(found, key=lambda each: each.seconds)
 
 
+def _microbatch_counts(layers: Layers) -> list[int]:
+    return [n for n in divisors(layers.rows) if 1 < n <= _MOST_MICROBATCHES]
+
+
 def _why_none(layers: Layers, stages: list[int], microbatches: int | None) -> str:
     main = layers.main
     if not stages:
         return "It has one device. Give it more."
-    if microbatches is not None and (microbatches == 1 or layers.rows % microbatches):
+    if not (counts := _microbatch_counts(layers)):
+        return (
+            f"The {layers.rows:,} rows of the layers at {main.source} do not divide into "
+            f"{_MOST_MICROBATCHES:,} microbatches or fewer. Pad the batch to a rounder size."
+        )
+    if microbatches is not None and microbatches not in counts:
         return (
             f"The layers at {main.source} cannot run in microbatches={microbatches} parts. Choose "
-            f"a number above 1 that divides {layers.rows}, or leave out `microbatches`."
+            f"a number above 1 that divides {layers.rows}, up to {_MOST_MICROBATCHES:,}, or leave "
+            "out `microbatches`."
         )
     return (
         f"The {main.node.trips} layers at {main.source} do not divide into "
@@ -107,7 +119,7 @@ def _meshes(devices: int, hardware: Hardware, axis: str) -> Iterator[Sizes]:
 
 def _layouts_on(program: Program, layers: Layers, sizes: Sizes, axis: str) -> list[Layout]:
     stages, depth, asked = sizes[axis], layers.main.node.trips, program.options.microbatches
-    counts = [n for n in divisors(layers.rows)[1:] if asked in (None, n)]
+    counts = [n for n in _microbatch_counts(layers) if asked in (None, n)]
     counts = [n for n in counts if n <= _MOST_A_STAGE * stages] or counts[:1]
     repeats = {-(-depth // (stages * each)) for each in range(1, depth + 1)}
     pipelines = (Pipeline(axis, stages, n, times) for n in counts for times in sorted(repeats))

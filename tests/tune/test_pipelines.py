@@ -251,3 +251,9 @@ def test_a_tight_limit_is_met_by_recomputation_and_by_filling_the_pipeline_sever
     step = sp.jit(fn, memory_limit="700KiB", **options)
     assert {"pipeline", "microbatch"} <= {each.kind for each in step.plan(*args).rewrites}
     assert_close(step(*args), jax.jit(fn)(*args))
+
+
+def test_a_batch_that_would_need_millions_of_ticks_is_refused():
+    step = sp.jit(training(), mesh={"stage": 4}, search=True, pipeline="stage")
+    with pytest.raises(sp.ShardplanError, match=r"30,000,001 rows.*Pad the batch"):
+        step.plan(shaped(8, 1024, 1024), shaped(30_000_001, 1024))
