@@ -1,7 +1,7 @@
 """Every size of program at which the search of one problem changes, with its reason.
 
 A small program gets a finer model and more searching, which a large one could not afford.
-``docs/figures/search.md`` compares the search with brute force both with and without these.
+``docs/reference/figures.md`` compares the search with brute force both with and without these.
 """
 
 # The model. These count operations, and depend on the number of mesh axes.

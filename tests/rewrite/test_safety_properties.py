@@ -55,10 +55,10 @@ def digest(x):
 @functools.cache
 def can_map(apply):
     try:
-        jax.eval_shape(jax.vmap(apply), X[0])
+        jaxpr = jax.make_jaxpr(jax.vmap(apply))(X[0])
     except NotImplementedError:
         return False
-    return True
+    return "ragged_dot_general" not in str(jaxpr)  # JAX maps it, and then cannot lower it
 
 
 def program(on_rows, on_weights):
