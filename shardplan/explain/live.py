@@ -81,12 +81,9 @@ class LiveRecord(schema.Record):
             is_as_saved = self._saved is not None and self._saved.cost == self.cost
             return self._saved.search if self._saved and is_as_saved else None
         others = [schema.RunnerUp(mesh, cost) for mesh, cost in self._solution.runners_up]
-        # Variants trade time for memory, which says nothing of a step that has room as written.
-        chosen = found.problem.rewrites
-        has_room = chosen == chosen.as_written() and found.unlimited_bound is None
         variants = tuple(
             schema.Variant(rewrites.description, cost.seconds, cost.peak_memory)
-            for rewrites, cost in ([] if has_room else self._solution.variants)
+            for rewrites, cost in self._solution.variants
         )
         return schema.Search(float(found.lower_bound), float(found.gap), tuple(others), variants)
 
