@@ -27,6 +27,9 @@ LEAST_GAIN = 0.01
 """More memory is sought only if a plan with no limit would be faster by this share."""
 CLEAR_GAIN = 0.05
 """A trial that has lost is taken further only if it could beat the winner by this share."""
+SMALL_STEP_TRAFFIC = 0.1
+"""A step that saves only a few megabytes is left as written, unless to write them and read them
+back takes this share of its time. Less memory could otherwise give a much faster plan."""
 RESIDUALS_GAIN = 0.002
 """The share of the step that a corrected choice of residuals must be forecast to save."""
 FORMULA_ERROR = 1.15

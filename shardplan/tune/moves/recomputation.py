@@ -44,7 +44,8 @@ def recomputation(tuner: Tuner, trial: Trial) -> Iterator[Config]:
     # A cheap value is quicker to recompute than to write to memory and read back.
     held = breakdown.memory.peak - breakdown.memory.timeline[0]
     traffic = 2 * held / tuner.objective.hardware.memory_bandwidth
-    least = thresholds.REWRITE_GAIN if held > free_memory(breakdown) else thresholds.CLEAR_GAIN
+    is_large = held > free_memory(breakdown)
+    least = thresholds.REWRITE_GAIN if is_large else thresholds.SMALL_STEP_TRAFFIC
     saves_traffic = variants.has_backward_pass and traffic > least * trial.cost.seconds
     may_gain = variants.ignores_checkpoints or (saves_traffic and not variants.has_checkpoints)
     if may_gain or tuner.objective.wants_memory(trial):
