@@ -39,6 +39,7 @@ import numpy as np
 from scipy.optimize import linprog
 
 from shardplan.cost.total import CostModel
+from shardplan.search.thresholds import branch_iterations
 from shardplan.solver.integer import EXCESS_PENALTY, recombine
 from shardplan.solver.messages import minimise
 from shardplan.solver.mrf import Labels
@@ -169,7 +170,8 @@ class ColumnGeneration(Generic[AnyModel]):
             scaled = self._coefficients / unit
             times = [weighted_sum(zip(coefficients, self.model.times)) for coefficients in scaled]
             loads = [weighted_sum([(1 / self.budget, row)]) for row in self.rows]
-            if labels := recombine(times, loads, [column.labels for column in ranked], cutoff):
+            known = [column.labels for column in ranked]
+            if labels := recombine(times, loads, known, cutoff, branch_iterations(self.budget)):
                 ranked.append(self._add_column(labels))
         return min(ranked, key=lambda column: column.rank).labels
 

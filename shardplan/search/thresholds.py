@@ -34,3 +34,12 @@ OPS_WITH_NEW_TILINGS = range(50, 400)
 """Where shardings conflict, values may also take tilings that nothing uses yet. Without that, a
 third of such functions sent over 5% more, and some more than under ``jax.jit``. A larger graph
 would take too long, and in a smaller one the reader expects each reshard where the code has it."""
+
+
+def branch_iterations(budget: float) -> int:
+    """The simplex iterations that an integer program may take, for this many bytes a device.
+
+    With the smaller count, a 405B step on slow links is planned 17% slower. With the larger one, a
+    step that fits in a few megabytes takes seconds longer to plan, and has little to gain.
+    """
+    return 30_000 if budget >= 2**30 else 2_000

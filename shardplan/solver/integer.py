@@ -27,19 +27,24 @@ EXCESS_PENALTY = 1000.0
 """The cost of exceeding the rows by 1. Rows are soft, so that there is always a solution."""
 _MAX_UNKNOWNS = 3000
 """A relaxation of this size takes under a tenth of a second."""
-_ROOT_ITERATIONS, _BRANCH_ITERATIONS = 6000, 2000
-"""Simplex iterations for the first relaxation, which needs about 1,000, and for all the others."""
+_ROOT_ITERATIONS = 6000
+"""Simplex iterations for the first relaxation, which needs about 1,000."""
 
 _Pair = tuple[int, int]
 
 
 def recombine(
-    objectives: list[CostTable], rows: list[CostTable], known: list[Labels], cutoff: float
+    objectives: list[CostTable],
+    rows: list[CostTable],
+    known: list[Labels],
+    cutoff: float,
+    iterations: int = 2000,
 ) -> Labels | None:
     """Minimise the largest of ``objectives``, with each of ``rows`` at most 1.
 
     ``known`` is best first. The result is None if nothing is found that costs under ``cutoff``.
-    It branches only over the labels that the linear relaxation or the best of ``known`` uses.
+    It branches only over the labels that the linear relaxation or the best of ``known`` uses,
+    and for so many simplex ``iterations``.
     """
     pairs = list(dict.fromkeys(pair for costs in objectives + rows for pair in costs.pairwise))
     kept = _kept_labels(np.diff(objectives[0].starts), pairs, known)
@@ -52,7 +57,7 @@ def recombine(
         for subset, x, label in zip(kept, of_node, known[0])
     ]
     program, of_node = _program(objectives, rows, kept, pairs)
-    solution = branch_and_bound(program, _BRANCH_ITERATIONS, cutoff)
+    solution = branch_and_bound(program, iterations, cutoff)
     if solution is None:
         return None
     return unrestricted([solution[x].argmax() for x in of_node], kept)
