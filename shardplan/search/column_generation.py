@@ -39,7 +39,7 @@ import numpy as np
 from scipy.optimize import linprog
 
 from shardplan.cost.total import CostModel
-from shardplan.search.thresholds import branch_iterations
+from shardplan.search.thresholds import LEAST_BUDGET_FOR_HIGHS
 from shardplan.solver.integer import EXCESS_PENALTY, recombine
 from shardplan.solver.messages import minimise
 from shardplan.solver.mrf import Labels
@@ -171,7 +171,8 @@ class ColumnGeneration(Generic[AnyModel]):
             times = [weighted_sum(zip(coefficients, self.model.times)) for coefficients in scaled]
             loads = [weighted_sum([(1 / self.budget, row)]) for row in self.rows]
             known = [column.labels for column in ranked]
-            if labels := recombine(times, loads, known, cutoff, branch_iterations(self.budget)):
+            is_thorough = bool(self.rows) and self.budget >= LEAST_BUDGET_FOR_HIGHS
+            if labels := recombine(times, loads, known, cutoff, is_thorough):
                 ranked.append(self._add_column(labels))
         return min(ranked, key=lambda column: column.rank).labels
 

@@ -35,11 +35,6 @@ OPS_WITH_NEW_TILINGS = range(50, 400)
 third of such functions sent over 5% more, and some more than under ``jax.jit``. A larger graph
 would take too long, and in a smaller one the reader expects each reshard where the code has it."""
 
-
-def branch_iterations(budget: float) -> int:
-    """The simplex iterations that an integer program may take, for this many bytes a device.
-
-    With the smaller count, a 405B step on slow links is planned 17% slower. With the larger one, a
-    step that fits in a few megabytes takes seconds longer to plan, and has little to gain.
-    """
-    return 30_000 if budget >= 2**30 else 2_000
+LEAST_BUDGET_FOR_HIGHS = 2**30
+"""In bytes. From here on, HiGHS's own integer solver fits a plan to the memory limit. Without it a
+405B step on slow links is planned 17% slower, but it would spend many seconds on a toy step."""

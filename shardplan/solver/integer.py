@@ -18,7 +18,9 @@ from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint
 
+from shardplan.solver import highs
 from shardplan.solver.branching import TOLERANCE, IntegerProgram, branch_and_bound
 from shardplan.solver.mrf import Labels, unrestricted
 from shardplan.solver.table import CostTable
@@ -27,8 +29,9 @@ EXCESS_PENALTY = 1000.0
 """The cost of exceeding the rows by 1. Rows are soft, so that there is always a solution."""
 _MAX_UNKNOWNS = 3000
 """A relaxation of this size takes under a tenth of a second."""
-_ROOT_ITERATIONS = 6000
-"""Simplex iterations for the first relaxation, which needs about 1,000."""
+_ROOT_ITERATIONS, _BRANCH_ITERATIONS = 6000, 2000
+"""Simplex iterations for the first relaxation, which needs about 1,000, and for all the others."""
+_HIGHS_NODES = 60
 
 _Pair = tuple[int, int]
 
@@ -38,13 +41,13 @@ def recombine(
     rows: list[CostTable],
     known: list[Labels],
     cutoff: float,
-    iterations: int = 2000,
+    is_thorough: bool = False,
 ) -> Labels | None:
     """Minimise the largest of ``objectives``, with each of ``rows`` at most 1.
 
     ``known`` is best first. The result is None if nothing is found that costs under ``cutoff``.
-    It branches only over the labels that the linear relaxation or the best of ``known`` uses,
-    and for so many simplex ``iterations``.
+    It branches only over the labels that the linear relaxation or the best of ``known`` uses. If it
+    ``is_thorough``, HiGHS takes all the labels, for a bounded number of nodes.
     """
     pairs = list(dict.fromkeys(pair for costs in objectives + rows for pair in costs.pairwise))
     kept = _kept_labels(np.diff(objectives[0].starts), pairs, known)
@@ -52,15 +55,29 @@ def recombine(
     relaxed = program.relaxed(_ROOT_ITERATIONS)
     if not relaxed.success or relaxed.fun >= cutoff:
         return None
-    kept = [
-        np.union1d(subset[relaxed.x[x] > TOLERANCE], [label])
-        for subset, x, label in zip(kept, of_node, known[0])
-    ]
-    program, of_node = _program(objectives, rows, kept, pairs)
-    solution = branch_and_bound(program, iterations, cutoff)
+    if is_thorough:
+        solution = _solved_by_highs(program)
+    else:
+        kept = [
+            np.union1d(subset[relaxed.x[x] > TOLERANCE], [label])
+            for subset, x, label in zip(kept, of_node, known[0])
+        ]
+        program, of_node = _program(objectives, rows, kept, pairs)
+        solution = branch_and_bound(program, _BRANCH_ITERATIONS, cutoff)
     if solution is None:
         return None
     return unrestricted([solution[x].argmax() for x in of_node], kept)
+
+
+def _solved_by_highs(program: IntegerProgram) -> np.ndarray | None:
+    width = len(program.costs)
+    bounds = Bounds(0, np.r_[np.ones(width - 2), np.inf, np.inf])
+    constraints = [
+        LinearConstraint(program.equalities, program.totals, program.totals),
+        LinearConstraint(program.inequalities, ub=program.limits),
+    ]
+    is_integer = np.arange(width) < program.binaries
+    return highs.solve(program.costs, is_integer, bounds, constraints, _HIGHS_NODES)
 
 
 def _program(
